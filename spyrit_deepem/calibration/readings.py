@@ -25,6 +25,7 @@ class Readings:
         unit: ``(B, 1)``: the counts per pixel of an image value of 1; None keeps counts.
         is_normalized: Whether images divided by ``unit`` are in [0, 1].
         dtype: The precision of the measurements; by default, that of ``counts``.
+        is_nonnegative: Whether the images are light, so that a negative one reveals a fault.
     """
 
     counts: Tensor
@@ -34,6 +35,7 @@ class Readings:
     unit: Tensor | None = None
     is_normalized: bool = False
     dtype: torch.dtype | None = None
+    is_nonnegative: bool = True
 
     def __len__(self) -> int:
         return len(self.counts)
