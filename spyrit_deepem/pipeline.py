@@ -11,13 +11,13 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.diagnostics import Diagnostic, merge_diagnostics
-from spyrit_deepem.calibration.pipeline import calibrate
+from spyrit_deepem.calibration.pipeline import Calibration, calibrate
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
-from spyrit_deepem.networks.model import Model
+from spyrit_deepem.networks.model import Model, Prediction
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.solvers.sparse_component import separate_sparse_component
 from spyrit_deepem.spectral.subspace import fit_subspace
-from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
+from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks, map_records
 
 
 class ReadingSource(Protocol):
@@ -37,15 +37,19 @@ class PipelineOptions:
         channel_count: The number of consecutive rows that belong to one image or cube. They are
             always processed in the same chunk.
         joint: Whether those rows are spectral channels, to be reconstructed jointly.
+        frame_count: The number of video frames, each an equal run of consecutive rows, whose
+            neighbours are reconstructed jointly; 1 reconstructs all frames separately.
         uncertainty: Whether to estimate the error of each pixel.
         keep_iterates: Whether to return the images of every iteration.
-        output_cache: The operator on a finer grid, to reconstruct there.
+        output_cache: The operator to reconstruct with, if it is not that of the scan: for example,
+            the same patterns on a finer grid.
         output_device: Where to collect the images; by default, where they are computed.
     """
 
     calibration: CalibrationOptions = field(default_factory=CalibrationOptions)
     channel_count: int = 1
     joint: bool = False
+    frame_count: int = 1
     uncertainty: bool = False
     keep_iterates: bool = False
     output_cache: OperatorCache | None = None
@@ -64,6 +68,8 @@ class PipelineOutput:
         missing_count: ``(B,)``: the number of saturated or missing pairs.
         diagnostics: The faults that were corrected or suspected.
         rank: The largest number of spectral components; 0 without joint reconstruction.
+        calibration: The input of the reconstruction, with one row per image, on the grid of the
+            scan and on the device of the readings.
     """
 
     iterates: list[Tensor]
@@ -73,6 +79,7 @@ class PipelineOutput:
     missing_count: Tensor
     diagnostics: tuple[Diagnostic, ...]
     rank: int
+    calibration: Calibration
 
     @property
     def image(self) -> Tensor:
@@ -93,111 +100,91 @@ class PipelineOutput:
         )
 
 
-class _PipelineRun:
-    """One call of :func:`run_pipeline`. Its *maps* are the iterates, followed by any ``std``."""
+def _select_rows(measurements: Measurements, rows: slice) -> Measurements:
+    """Select rows, with pooled variances again if only other rows required one per pattern."""
+    if rows.stop - rows.start == len(measurements):
+        return measurements
+    chunk = measurements[rows]
+    if not chunk.is_pooled and torch.equal(chunk.variance.amin(1), chunk.variance.amax(1)):
+        return replace(chunk, variance=chunk.variance[:, :1])
+    return chunk
 
-    def __init__(
-        self, source: ReadingSource, cache: OperatorCache, model: Model, options: PipelineOptions
-    ) -> None:
-        self._source = source
-        self._scan_cache = cache
-        self._cache = options.output_cache or cache
+
+class _Reconstructor:
+    """One call of :func:`reconstruct_calibration`.
+
+    Attributes:
+        rank: The largest number of spectral components so far.
+    """
+
+    def __init__(self, cache: OperatorCache, model: Model, options: PipelineOptions) -> None:
+        self._cache = cache
         self._model = model
         self._options = options
-        self._like = source[:1].counts
-        self._is_joint = options.joint and model.is_scale_invariant
-        self._is_joint &= not cache.operator.requires_full_batch
-        self.diagnostics: list[Diagnostic] = []
         self.rank = 0
 
-    def _round_chunk_size(self, chunk_size: int) -> int:
-        """Adapt a preferred chunk size to the rows that must be processed together."""
-        row_count = len(self._source)
-        if row_count <= chunk_size or self._cache.operator.requires_full_batch:
-            return row_count
+    def _get_chunk_size(self, measurements: Measurements) -> int:
+        """Adapt the model's chunk size to the rows that must be processed together."""
+        chunk_size = self._model.get_chunk_size(self._cache.operator, measurements.values)
+        if len(measurements) <= chunk_size or self._cache.operator.requires_full_batch:
+            return len(measurements)
         if self._model.uses_batch_statistics():
-            return row_count
+            return len(measurements)
         group_size = self._options.channel_count if self._model.runs_user_code else 1
         return group_size * max(1, chunk_size // group_size)
 
-    def _get_model_chunk_size(self) -> int:
-        return self._round_chunk_size(self._model.get_chunk_size(self._cache.operator, self._like))
-
-    def get_calibration_chunk_size(self) -> int:
-        """Return the number of rows per call of :meth:`process_chunk`."""
-        if self._options.joint and not self._cache.operator.requires_full_batch:
-            return self._options.channel_count
-        # Calibration has a fixed cost per call and small rows, so it takes several model chunks.
-        model_chunk_size = self._get_model_chunk_size()
-        preferred_size = get_chunk_size(self._scan_cache.operator.count, self._like)
-        return model_chunk_size * max(1, preferred_size // model_chunk_size)
-
-    def _predict_chunk(self, measurements: Measurements) -> list[Tensor]:
+    def _predict_chunk(self, measurements: Measurements) -> Prediction:
         options = self._options
         sparse_component = None
         if self._model.is_scale_invariant:
             measurements, sparse_component = separate_sparse_component(measurements, self._cache)
         prediction = self._model.predict(measurements, self._cache, uncertainty=options.uncertainty)
-        maps = prediction.iterates if options.keep_iterates else [prediction.image]
+        iterates = prediction.iterates if options.keep_iterates else [prediction.image]
         if sparse_component is not None:
-            maps = [images + sparse_component for images in maps]
-        if prediction.std is not None:
-            maps = [*maps, prediction.std]
-        return [measurements.mask_empty_images(images) for images in maps]
+            iterates = [images + sparse_component for images in iterates]
+        return map_records(measurements.mask_empty_images, Prediction(iterates, prediction.std))
 
-    def _reconstruct_separately(self, measurements: Measurements) -> list[Tensor]:
-        chunk_size = self._get_model_chunk_size()
-        if len(measurements) <= chunk_size:
-            return self._predict_chunk(measurements)
+    def _predict_separately(self, measurements: Measurements) -> Prediction:
         return map_chunks(
-            lambda rows: self._predict_chunk(measurements[rows]), len(measurements), chunk_size
+            lambda rows: self._predict_chunk(_select_rows(measurements, rows)),
+            len(measurements),
+            self._get_chunk_size(measurements),
         )
 
-    def _reconstruct_jointly(self, measurements: Measurements) -> list[Tensor]:
+    def _predict_cube(self, measurements: Measurements) -> Prediction:
         subspace = fit_subspace(measurements, self._cache)
         if subspace is None:
-            return self._reconstruct_separately(measurements)
+            return self._predict_separately(measurements)
         self.rank = max(self.rank, len(subspace.components))
-        component_maps = self._reconstruct_separately(subspace.components)
-        image_count = len(component_maps) - self._options.uncertainty
-        maps = [
-            subspace.expand_images(images, measurements) for images in component_maps[:image_count]
-        ]
-        maps += [subspace.expand_std(std) for std in component_maps[image_count:]]
-        separate_rows = subspace.is_separate.nonzero()[:, 0]
-        if len(separate_rows):
-            separate_maps = self._reconstruct_separately(measurements[separate_rows])
-            for cube, images in zip(maps, separate_maps, strict=True):
-                cube[separate_rows] = images
-        return maps
+        components = self._predict_separately(subspace.components)
+        cube = Prediction(
+            [subspace.expand_images(images, measurements) for images in components.iterates],
+            None if components.std is None else subspace.expand_std(components.std),
+        )
+        rows = subspace.is_separate.nonzero()[:, 0]
+        if len(rows) == 0:
+            return cube
+        channels = self._predict_separately(measurements[rows])
+        return map_records(lambda target, rest: target.index_copy_(0, rows, rest), cube, channels)
 
-    def process_chunk(self, rows: slice) -> list[Tensor]:
-        """Return four statistics of each row, followed by the maps."""
+    def predict(self, measurements: Measurements) -> Prediction:
+        """Reconstruct all rows, and collect the images on the output device."""
         options = self._options
-        calibration_options = replace(options.calibration, spectral=options.joint)
-        calibration = calibrate(self._source[rows], self._scan_cache, calibration_options)
-        self.diagnostics += [item.offset_images(rows.start) for item in calibration.diagnostics]
-        refinement = self._cache.operator.pixel_count / self._scan_cache.operator.pixel_count
-        measurements = calibration.measurements.rescale_to_finer_grid(refinement)
-        if self._is_joint:
-            maps = self._reconstruct_jointly(measurements)
-        else:
-            maps = self._reconstruct_separately(measurements)
-        outputs = [
-            measurements.is_empty,
-            measurements.mean_variance[:, 0].detach(),
-            calibration.drift,
-            calibration.missing_count,
-            *maps,
-        ]
-        if options.output_device is None:
-            return outputs
-        return [output.to(options.output_device) for output in outputs]
+        is_separable = not self._cache.operator.requires_full_batch
+        is_joint = options.joint and is_separable and self._model.is_scale_invariant
+        predict_rows = self._predict_cube if is_joint else self._predict_chunk
+        chunk_size = options.channel_count if is_joint else self._get_chunk_size(measurements)
+
+        def predict_on_output_device(rows: slice) -> Prediction:
+            prediction = predict_rows(_select_rows(measurements, rows))
+            return map_records(lambda images: images.to(options.output_device), prediction)
+
+        return map_chunks(predict_on_output_device, len(measurements), chunk_size)
 
 
 def _check_empty_images(is_empty: Tensor) -> None:
     """Raise if no image has a measurement, and warn if only some have none."""
-    if not is_empty.any():
+    if torch.compiler.is_exporting() or not is_empty.any():
         return
     if is_empty.all():
         raise ValueError(
@@ -211,10 +198,67 @@ def _check_empty_images(is_empty: Tensor) -> None:
     )
 
 
+def calibrate_batch(
+    source: ReadingSource, cache: OperatorCache, options: PipelineOptions
+) -> Calibration:
+    """Calibrate a batch of scans in cache-sized chunks, or one cube at a time if they are joint.
+
+    Args:
+        source: The readings, with one row per image or channel.
+        cache: The operator that produced them.
+        options: The choices, of which ``calibration``, ``channel_count`` and ``joint`` apply.
+    """
+    calibration_options = replace(options.calibration, spectral=options.joint)
+    chunk_size = len(source)
+    if chunk_size > 1 and not cache.operator.requires_full_batch:
+        preferred_size = get_chunk_size(cache.operator.count, source[:1].counts)
+        chunk_size = options.channel_count if options.joint else preferred_size
+
+    def calibrate_chunk(rows: slice) -> Calibration:
+        chunk = calibrate(source[rows], cache, calibration_options)
+        diagnostics = tuple(item.offset_images(rows.start) for item in chunk.diagnostics)
+        return replace(chunk, diagnostics=diagnostics)
+
+    calibration = map_chunks(calibrate_chunk, len(source), chunk_size)
+    return replace(calibration, diagnostics=merge_diagnostics(calibration.diagnostics))
+
+
+def reconstruct_calibration(
+    calibration: Calibration, cache: OperatorCache, model: Model, options: PipelineOptions
+) -> PipelineOutput:
+    """Reconstruct the measurements of :func:`calibrate_batch`, or a transform of them.
+
+    Args:
+        calibration: Its ``measurements`` are reconstructed, and its other fields are reported.
+        cache: The operator of the scan.
+        model: The reconstruction model, on the device of the measurements.
+        options: The choices, of which all but ``calibration`` apply.
+
+    Raises:
+        ValueError: If no image has a usable measurement.
+    """
+    output_cache = options.output_cache or cache
+    refinement = output_cache.operator.pixel_count / cache.operator.pixel_count
+    measurements = calibration.measurements.rescale_to_finer_grid(refinement)
+    _check_empty_images(measurements.is_empty)
+    reconstructor = _Reconstructor(output_cache, model, options)
+    prediction = reconstructor.predict(measurements)
+    return PipelineOutput(
+        iterates=prediction.iterates,
+        std=prediction.std,
+        noise_variance=measurements.mean_variance[:, 0].detach().to(options.output_device),
+        drift=calibration.drift.to(options.output_device),
+        missing_count=calibration.missing_count.to(options.output_device),
+        diagnostics=calibration.diagnostics,
+        rank=reconstructor.rank,
+        calibration=calibration,
+    )
+
+
 def run_pipeline(
     source: ReadingSource, cache: OperatorCache, model: Model, options: PipelineOptions
 ) -> PipelineOutput:
-    """Calibrate and reconstruct a batch of scans, in cache-sized chunks.
+    """Run :func:`calibrate_batch` and :func:`reconstruct_calibration`.
 
     Gradients reach the readings and the model's parameters, unless they are disabled.
 
@@ -229,17 +273,17 @@ def run_pipeline(
     """
     # Inference mode saves a tenth of the time of one image. User code might keep tensors from it,
     # which could not be used in training afterwards.
-    runs_user_code = model.runs_user_code or cache.operator.requires_full_batch
     enter_inference_mode = not (
-        runs_user_code or torch.is_grad_enabled() or torch.is_inference_mode_enabled()
+        model.runs_user_code
+        or cache.operator.requires_full_batch
+        or torch.compiler.is_exporting()
+        or torch.is_grad_enabled()
+        or torch.is_inference_mode_enabled()
     )
     with torch.inference_mode() if enter_inference_mode else nullcontext():
-        run = _PipelineRun(source, cache, model, options)
-        outputs = map_chunks(run.process_chunk, len(source), run.get_calibration_chunk_size())
-    is_empty, noise_variance, drift, missing_count, *maps = outputs
-    _check_empty_images(is_empty)
-    if enter_inference_mode:
-        maps = [images.clone() for images in maps]
-    std = maps.pop() if options.uncertainty else None
-    diagnostics = merge_diagnostics(run.diagnostics)
-    return PipelineOutput(maps, std, noise_variance, drift, missing_count, diagnostics, run.rank)
+        calibration = calibrate_batch(source, cache, options)
+        output = reconstruct_calibration(calibration, cache, model, options)
+    if not enter_inference_mode:
+        return output
+    iterates = [images.clone() for images in output.iterates]
+    return replace(output, iterates=iterates, std=map_records(torch.clone, output.std))
