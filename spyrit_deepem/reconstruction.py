@@ -84,7 +84,8 @@ def reconstruct(
         scan: An :class:`Acquisition`, such as :func:`read` returns.
         model: ``"best"``, ``"fast"``, ``"linear"`` (the exact data step alone), the path of a
             checkpoint, or the model of one. A model object is not modified.
-        joint: Whether to reconstruct the channels of a scan with wavelengths together.
+        joint: Whether to reconstruct the channels of a scan with wavelengths together, and
+            likewise the neighbouring frames of a video.
         uncertainty: Whether to estimate each pixel's standard deviation, ``result.std``.
         corrections: Whether to correct the faults that the scan reveals, which are listed in
             ``result.diagnostics``. If false, the readings are used as they are.
@@ -129,6 +130,7 @@ def reconstruct(
         CalibrationOptions(corrections=corrections),
         channel_count=scan.batch_shape[-1] if is_joint else 1,
         joint=is_joint,
+        frame_count=scan.batch_shape[0] if joint and scan.is_video else 1,
         uncertainty=uncertainty,
         output_cache=_build_output_cache(operator, network, prior),
         output_device=torch.device("cpu"),
@@ -142,6 +144,9 @@ def reconstruct(
         pair_count = len(output.image) * group_count * len(scan.passes)
         message = f"{missing_count} of {pair_count} pairs have a saturated or missing reading"
         warnings.warn(message, stacklevel=2)
+    for diagnostic in output.diagnostics:
+        if diagnostic.kind == "inconsistent":
+            warnings.warn(f"the image is unreliable; {diagnostic}", stacklevel=2)
     settings: dict[str, object] = {
         "model": network.kind if isinstance(model, Model) else str(model),
         "calibration": "from the scan" if scan.detector is None else "given",

@@ -15,12 +15,15 @@ from spyrit_deepem.cli import (
     simulate,
     train,
 )
-from spyrit_deepem.cli.messages import describe_user_error, report_error, report_warning
+from spyrit_deepem.cli.messages import (
+    EXIT_FAILURE,
+    EXIT_INTERRUPTED,
+    describe_user_error,
+    report_error,
+    report_warning,
+)
 
 _COMMANDS = (demo, reconstruct, patterns, simulate, calibrate, fit_prior, train, benchmark)
-_EXIT_FAILURE = 1
-#: The shell's convention for SIGINT.
-_EXIT_INTERRUPTED = 130
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
@@ -63,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return int(options.run_command(options) or 0)
         except KeyboardInterrupt:
             report_error("interrupted")
-            return _EXIT_INTERRUPTED
+            return EXIT_INTERRUPTED
         except Exception as error:
             report_error(describe_user_error(error))
-            return _EXIT_FAILURE
+            return EXIT_FAILURE

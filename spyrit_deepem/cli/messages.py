@@ -1,9 +1,14 @@
-"""One-line messages for the terminal."""
+"""One-line messages for the terminal, and exit statuses."""
 
 import re
 import sys
 from typing import TextIO
 
+EXIT_FAILURE = 1
+#: A result was written, but its image does not explain the readings.
+EXIT_INCONSISTENT = 3
+#: The shell's convention for SIGINT.
+EXIT_INTERRUPTED = 130
 #: The exceptions of bad input, a full disk or a missing extra. Any other is a bug.
 _USER_ERRORS = (ValueError, OSError, ArithmeticError, ModuleNotFoundError)
 #: torch reports a failed allocation as a RuntimeError, whose text depends on the backend.

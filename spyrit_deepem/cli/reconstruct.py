@@ -4,9 +4,12 @@ import argparse
 import gc
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from spyrit_deepem.cli.messages import (
+    EXIT_FAILURE,
+    EXIT_INCONSISTENT,
     describe_user_error,
     report_error,
     report_result,
@@ -21,6 +24,7 @@ from spyrit_deepem.cli.scans import (
     parse_size_argument,
     read_scan,
 )
+from spyrit_deepem.cli.watch import watch_scan
 
 _FORMATS = ("npz", "tif", "ome.tif", "hdr", "png")
 EPILOG = f"""{ORDERS_HELP}
@@ -31,6 +35,7 @@ examples::
   spyrit-deepem reconstruct walsh.txt --size 64 --order raster --layout differences -o image.tif
   spyrit-deepem reconstruct video.npy --size 32 --order variance -M 256 --frames -o video.tif
   spyrit-deepem reconstruct readings.npy --patterns speckle.tif -o image.tif
+  spyrit-deepem reconstruct growing.csv --size 64 --order variance -o live.png --watch
 """
 
 
@@ -71,7 +76,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_argument(
         "--grid", type=parse_size_argument, metavar="SIZE", help="reconstruct on a finer grid"
     )
-    add_argument("--separate", action="store_true", help="reconstruct each channel separately")
+    add_argument("--separate", action="store_true", help="reconstruct each channel and frame alone")
+    add_argument(
+        "--watch",
+        action="store_true",
+        help="follow a growing file and update the output, until the scan is complete or Ctrl-C",
+    )
     add_argument("--device", help="cpu (default) or cuda")
     add_overwrite(parser)
     add_scan_arguments(parser)
@@ -103,8 +113,8 @@ def _reconstruct_input(
     output_path: Path,
     protected_paths: Sequence[Path],
     options: argparse.Namespace,
-) -> None:
-    """Reconstruct one scan, write its result and report, and print a summary."""
+) -> bool:
+    """Reconstruct one scan, write its outputs, and return whether the image is inconsistent."""
     from spyrit_deepem.io.writing import list_result_files, split_result_name
     from spyrit_deepem.reconstruction import reconstruct
 
@@ -116,9 +126,9 @@ def _reconstruct_input(
     if replaces_report:
         outputs.append(report_path)
     check_outputs(outputs, protected_paths, options.overwrite)
-    result = reconstruct(
-        read_scan(input_path, options),
-        options.model,
+    reconstruct_scan = partial(
+        reconstruct,
+        model=options.model,
         prior=options.prior,
         joint=not options.separate,
         uncertainty=options.uncertainty,
@@ -128,7 +138,11 @@ def _reconstruct_input(
         size=options.grid,
         device=options.device,
     )
-    result.save(output_path, overwrite=options.overwrite)
+    if options.watch:
+        result = watch_scan(input_path, output_path, options, reconstruct_scan)
+    else:
+        result = reconstruct_scan(read_scan(input_path, options))
+    result.save(output_path, overwrite=options.overwrite or options.watch)
     if replaces_report:
         report_path.unlink(missing_ok=True)
     if options.report:
@@ -141,10 +155,11 @@ def _reconstruct_input(
     report_result(f"wrote {written_files}: {', '.join(descriptions)}")
     for diagnostic in result.diagnostics:
         report_result(f"  {diagnostic}")
+    return any(diagnostic.kind == "inconsistent" for diagnostic in result.diagnostics)
 
 
 def run_command(options: argparse.Namespace) -> int:
-    """Reconstruct each input, and return 1 if any of them failed."""
+    """Reconstruct each input, and return 1 if any failed, or else 3 if any is inconsistent."""
     from tqdm import tqdm
 
     from spyrit_deepem.solvers.cache import get_operator_cache
@@ -152,9 +167,12 @@ def run_command(options: argparse.Namespace) -> int:
     input_count = len(options.inputs)
     if input_count > 1 and _is_output_file(options.output):
         raise ValueError(f"{input_count} inputs require an output directory, got {options.output}")
+    if input_count > 1 and options.watch:
+        raise ValueError(f"--watch follows one input, got {input_count}")
     protected_paths = list_input_paths(options)
     used_paths: list[Path] = []
     failure_count = 0
+    inconsistent_count = 0
     has_failed = False
     # With disable=None, the progress bar is shown on terminals only.
     disable_progress = True if input_count == 1 else None
@@ -169,7 +187,9 @@ def run_command(options: argparse.Namespace) -> int:
             try:
                 output_path = _choose_output_path(input_path, options, used_paths)
                 used_paths.append(output_path)
-                _reconstruct_input(input_path, output_path, protected_paths, options)
+                inconsistent_count += _reconstruct_input(
+                    input_path, output_path, protected_paths, options
+                )
             except Exception as error:
                 message = describe_user_error(error)
                 report_error(message if str(input_path) in message else f"{input_path}: {message}")
@@ -178,4 +198,6 @@ def run_command(options: argparse.Namespace) -> int:
                 continue
         for warning in caught_warnings:
             report_warning(f"{input_path}: {warning.message}")
-    return int(failure_count > 0)
+    if failure_count:
+        return EXIT_FAILURE
+    return EXIT_INCONSISTENT if inconsistent_count else 0
