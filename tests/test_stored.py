@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import math
 from pathlib import Path
 
 import deepinv as dinv
@@ -170,4 +171,5 @@ def test_state_dict_of_released_shipped_model_loads(name):
     shapes = json.loads((STORED_DIRECTORY / "shipped_state_shapes.json").read_text())[name]
     model = DeepEM.pretrained(name)
     model.load_state_dict({key: torch.ones(shape) for key, shape in shapes.items()})
-    assert all((tensor == 1).all() for tensor in model.state_dict().values())
+    one_count = sum(int((tensor == 1).sum()) for tensor in model.state_dict().values())
+    assert one_count == sum(math.prod(shape) for shape in shapes.values())

@@ -11,6 +11,7 @@ from spyrit_deepem.networks.octaves import assign_octaves
 from spyrit_deepem.operators.transforms import SeparableTransform, Shape, get_cosine_transform
 from spyrit_deepem.solvers.steps import Update
 from spyrit_deepem.utils.precision import use_full_precision
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: Octaves per axis.
 _OCTAVE_COUNT = 7
@@ -23,6 +24,7 @@ _MAX_BAND_SIZE = 2**16
 
 
 @lru_cache(maxsize=4)
+@run_untraced
 def _get_band_summation(shape: Shape) -> SeparableTransform:
     labels = [assign_octaves(side, _OCTAVE_COUNT) for side in shape]
     return SeparableTransform(*(one_hot(label, _OCTAVE_COUNT).T.double() for label in labels))

@@ -6,6 +6,7 @@ those features are a few pixels wide. The networks are more accurate there, and 
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -20,6 +21,7 @@ from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.solvers.steps import compute_wiener_gain
 from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: The receptive field covers an image of this side, so a smaller grid gains nothing.
 _MIN_SIDE = 64
@@ -66,11 +68,13 @@ class BinnedGrid:
         self.detail_weights = CachedTensor(is_fine / (height * width))
 
     @cached_property
+    @run_untraced
     def cache(self) -> OperatorCache:
         """The patterns that are constant within each bin, as an operator on this grid."""
         return OperatorCache(HadamardPatterns(self._shape, order=self._order))
 
     @cached_property
+    @run_untraced
     def _upsampling(self) -> SeparableTransform:
         matrices = [_build_upsampling_matrix(side, self.factor) for side in self._shape]
         return SeparableTransform(*matrices)
@@ -106,31 +110,27 @@ def build_binned_grids(cache: OperatorCache) -> list[BinnedGrid]:
 
 
 @torch.no_grad()
-def group_by_grid(
-    measurements: Measurements, cache: OperatorCache, detail_limit: Tensor | None
-) -> dict[BinnedGrid | None, Tensor]:
-    """Group the scans of a batch by the coarsest grid on which they have little fine detail.
+def select_grid_levels(
+    measurements: Measurements,
+    cache: OperatorCache,
+    grids: Sequence[BinnedGrid],
+    detail_limit: Tensor,
+) -> Tensor:
+    """Select for each scan the coarsest grid on which it has little fine detail.
 
     Each fine pattern counts by the fraction of it that the linear step keeps.
 
     Args:
         measurements: The measurements, with their fitted amplitude.
         cache: The operator.
-        detail_limit: The maximum of that count per pixel of a grid; None disables binning.
+        grids: Its binned grids, the finest first.
+        detail_limit: The maximum of that count per pixel of a grid.
 
     Returns:
-        The row indices for each grid in use, with None for the full grid.
+        ``(B,)``: 0 for the full grid, and otherwise the index in ``grids`` plus 1.
     """
-    grids = cache.get_or_build(build_binned_grids)
-    if detail_limit is None or not grids:
-        return {None: torch.arange(len(measurements))}
     prior_variance = cache.step.system.get_diagonal(measurements.values) * measurements.prior_scale
     gains = compute_wiener_gain(prior_variance, measurements.variance)
     weighted_gains = (gains * grid.detail_weights.cast_like(gains) for grid in grids)
     details = torch.stack([grid_gains.sum(1) for grid_gains in weighted_gains])
-    levels = (details < detail_limit.to(details)).sum(0)
-    grid_by_level = [None, *grids]
-    return {
-        grid_by_level[level]: (levels == level).nonzero()[:, 0]
-        for level in levels.unique().tolist()
-    }
+    return (details < detail_limit.to(details)).sum(0)

@@ -123,7 +123,9 @@ def _validate_weights(
     if max(depths) > _MAX_DEPTH:
         raise ValueError(f"scale and block counts must be at most {_MAX_DEPTH}, got {depths}")
     with torch.device("meta"):
-        expected_tensors = model_class(**config).state_dict()
+        model = model_class(**config)
+    expected_tensors = model.state_dict()
+    model.migrate_state(weights)
     for name in sorted(expected_tensors.keys() | weights.keys()):
         actual_shape = tuple(weights[name].shape) if name in weights else None
         expected_shape = tuple(expected_tensors[name].shape) if name in expected_tensors else None

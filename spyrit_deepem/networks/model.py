@@ -82,6 +82,9 @@ class Model(nn.Module):
             )
         return self.predict(measurements, cache).image
 
+    def migrate_state(self, state_dict: dict[str, Tensor], prefix: str = "", *_: object) -> None:
+        """Convert the entries below ``prefix`` of an earlier release's state, in place."""
+
     def check_operator(self, operator: Operator) -> None:
         """Check that the model accepts ``operator``.
 

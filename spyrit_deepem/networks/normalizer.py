@@ -47,7 +47,7 @@ class InputNormalizer:
 
     Attributes:
         error_std: The expected error of a pixel of the linear image, shaped to broadcast.
-        condition: ``(B, CONDITION_COUNT)``.
+        condition: ``(planes, CONDITION_COUNT)``.
     """
 
     def __init__(self, conditioning: Conditioning, first_update: Update) -> None:
@@ -65,8 +65,11 @@ class InputNormalizer:
         height, width = self._field_of_view.crop_images(score).shape[-2:]
         side = math.sqrt(height * width)
         inverse_size = torch.full_like(level, min(1, _REFERENCE_SIDE / side))
-        self.condition = torch.cat(
-            [conditioning.condition, level.log(), band_excess, inverse_size], 1
+        condition = torch.cat([conditioning.condition, level.log(), band_excess, inverse_size], 1)
+        # Each channel of a multichannel image is one plane.
+        plane_count = math.prod(score.shape[1:-2])
+        self.condition = (
+            condition.repeat_interleave(plane_count, 0) if plane_count > 1 else condition
         )
 
     def build_inputs(self, update: Update) -> Tensor:

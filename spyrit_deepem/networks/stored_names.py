@@ -1,4 +1,4 @@
-"""The key map from the tensor names of release 0.6.0 to the current ones."""
+"""The key map from the tensor names of earlier releases to the current ones."""
 
 import re
 
@@ -22,6 +22,9 @@ RENAMED_COMPONENTS = {
 }
 #: A component of a name. Optimiser state follows a parameter's name after a slash.
 _COMPONENT = re.compile(r"[^./]+")
+#: Up to release 0.7.0, the layers of the uncertainty head were numbered.
+_HEAD_LAYER = re.compile(r"(?<=uncertainty_head\.)[02](?=\.)")
+_HEAD_LAYER_NAMES = {"0": "feature_projection", "2": "head"}
 
 
 def rename_stored_key(key: str) -> str:
@@ -31,7 +34,8 @@ def rename_stored_key(key: str) -> str:
         >>> rename_stored_key("networks.0.steer_up.weight")
         'networks.0.decoder_film.weight'
     """
-    return _COMPONENT.sub(lambda match: RENAMED_COMPONENTS.get(match[0], match[0]), key)
+    key = _COMPONENT.sub(lambda match: RENAMED_COMPONENTS.get(match[0], match[0]), key)
+    return _HEAD_LAYER.sub(lambda match: _HEAD_LAYER_NAMES[match[0]], key)
 
 
 def rename_state_dict_keys(

@@ -10,7 +10,12 @@ from torch import Tensor, nn
 from typing_extensions import override
 
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.networks.binning import DETAIL_LIMIT, BinnedGrid, group_by_grid
+from spyrit_deepem.networks.binning import (
+    DETAIL_LIMIT,
+    BinnedGrid,
+    build_binned_grids,
+    select_grid_levels,
+)
 from spyrit_deepem.networks.conditioning import Conditioning, build_conditioning
 from spyrit_deepem.networks.equaliser import Equaliser
 from spyrit_deepem.networks.model import Model, Prediction
@@ -21,11 +26,13 @@ from spyrit_deepem.networks.normalizer import (
     InputNormalizer,
 )
 from spyrit_deepem.networks.stored_names import rename_state_dict_keys
-from spyrit_deepem.networks.unet import SUBPIXEL_COUNT, ConditionedUNet, shuffle_to_pixels
+from spyrit_deepem.networks.uncertainty import UncertaintyHead
+from spyrit_deepem.networks.unet import ConditionedUNet
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.solvers.em import run_em
 from spyrit_deepem.solvers.steps import Update
+from spyrit_deepem.utils.chunks import concatenate_records, map_records
 from spyrit_deepem.utils.safetensors_files import JsonObject
 from spyrit_deepem.utils.tensors import pad_to_powers_of_two
 
@@ -45,10 +52,6 @@ BEST_CONFIG: JsonObject = FAST_CONFIG | {
 }
 #: The initial variance of a denoised image's error, relative to the prior.
 _INITIAL_PRIOR_SCALE = 0.05
-#: The hidden channels of the uncertainty head; part of the checkpoint format.
-_UNCERTAINTY_WIDTH = 24
-#: The bound on the logarithm of a pixel's error relative to that of the linear step.
-_MAX_LOG_ERROR = 8
 
 
 class _EMRun:
@@ -82,11 +85,7 @@ class _EMRun:
     ) -> Tensor:
         like = self._model.log_prior_scale
         inputs = normalizer.build_inputs(update).to(like)
-        condition = normalizer.condition.to(like)
-        if len(inputs) > len(condition):
-            # Each channel of a multichannel image is one plane.
-            condition = condition.repeat_interleave(len(inputs) // len(condition), 0)
-        correction, self._features = network(inputs, condition, self._features)
+        correction, self._features = network(inputs, normalizer.condition.to(like), self._features)
         return normalizer.apply_correction(update.image, correction)
 
     def predict(self, uncertainty: bool) -> Prediction:
@@ -99,15 +98,23 @@ class _EMRun:
         iterates = run_em(self.first_update.measurements, steps, denoisers)
         if not uncertainty:
             return Prediction(iterates, None, linear_image)
+        return Prediction(iterates, self._estimate_std(normalizer, iterates[-1]), linear_image)
+
+    def _estimate_std(self, normalizer: InputNormalizer, image: Tensor) -> Tensor:
+        """Predict the error of ``image``. Gradients reach the uncertainty head only."""
         assert self._features is not None
-        log_error = self._model.uncertainty_head(self._features.detach())
+        like = self._model.log_prior_scale
+        with torch.no_grad():
+            measurements = self.first_update.measurements
+            amplitude = _INITIAL_PRIOR_SCALE * measurements.prior_scale
+            update = self._step(replace(measurements, amplitude=amplitude), image.detach())
+            evidence = normalizer.build_inputs(update).to(like)
+        condition = normalizer.condition.detach().to(like)
+        relative_error = self._model.uncertainty_head(self._features.detach(), evidence, condition)
         field_of_view = self.conditioning.field_of_view
-        log_error = shuffle_to_pixels(log_error, field_of_view.crop_images(linear_image).shape[-2:])
-        log_error = field_of_view.pad_images(log_error.to(linear_image))
-        relative_error = log_error.clamp(-_MAX_LOG_ERROR, _MAX_LOG_ERROR).exp()
-        std = normalizer.error_std * relative_error.reshape_as(linear_image)
-        std = field_of_view.fill_outside(std, self.conditioning.contrast)
-        return Prediction(iterates, std, linear_image)
+        relative_error = field_of_view.pad_images(relative_error.to(image)).reshape_as(image)
+        std = normalizer.error_std * relative_error
+        return field_of_view.fill_outside(std, self.conditioning.contrast)
 
     def predict_on_grid(self, grid: BinnedGrid, uncertainty: bool) -> Prediction:
         """Run all iterations on a coarser grid, and add their changes to the linear image."""
@@ -127,22 +134,6 @@ class _EMRun:
         return Prediction(iterates, self.conditioning.error_std * relative_error, linear_image)
 
 
-def _merge_predictions(parts: Sequence[Prediction], row_indices: Sequence[Tensor]) -> Prediction:
-    """Combine the predictions for disjoint sets of rows, in the order of the batch."""
-    order = torch.cat(list(row_indices)).argsort()
-
-    def merge_rows(tensors: Sequence[Tensor | None]) -> Tensor | None:
-        present_tensors = [tensor for tensor in tensors if tensor is not None]
-        return torch.cat(present_tensors)[order] if present_tensors else None
-
-    iterations = zip(*(part.iterates for part in parts), strict=True)
-    return Prediction(
-        [torch.cat(images)[order] for images in iterations],
-        merge_rows([part.std for part in parts]),
-        merge_rows([part.linear for part in parts]),
-    )
-
-
 class UniversalModel(Model):
     """Exact data steps that alternate with separate :class:`ConditionedUNet` denoisers.
 
@@ -158,7 +149,7 @@ class UniversalModel(Model):
 
     Attributes:
         log_prior_scale: For each later data step, the logarithm of its factor on the prior.
-        uncertainty_head: Maps the last features to the logarithm of each pixel's relative error.
+        uncertainty_head: Predicts each pixel's error from the last features and the residual.
     """
 
     kind = "universal"
@@ -190,16 +181,17 @@ class UniversalModel(Model):
                 channel_count, CONDITION_COUNT, widths, down, up, has_feature_input
             )
             self.networks.append(network)
-        self.uncertainty_head = nn.Sequential(
-            nn.Conv2d(widths[0], _UNCERTAINTY_WIDTH, 1),
-            nn.ReLU(),
-            nn.Conv2d(_UNCERTAINTY_WIDTH, SUBPIXEL_COUNT, 3, padding=1),
-        ).to(memory_format=torch.channels_last)
+        self.uncertainty_head = UncertaintyHead(widths[0])
         initial_log_scales = torch.full((iterations - 1,), math.log(_INITIAL_PRIOR_SCALE))
         self.log_prior_scale = nn.Parameter(initial_log_scales)
         self.equaliser = Equaliser() if equalised else None
         self.register_buffer("detail_limit", torch.tensor(DETAIL_LIMIT) if binned else None)
-        self.register_load_state_dict_pre_hook(rename_state_dict_keys)
+        self.register_load_state_dict_pre_hook(UniversalModel.migrate_state)
+
+    @override
+    def migrate_state(self, state_dict: dict[str, Tensor], prefix: str = "", *_: object) -> None:
+        rename_state_dict_keys(self, state_dict, prefix)
+        self.uncertainty_head.complete_state(state_dict, f"{prefix}uncertainty_head.")
 
     def _predict_group(
         self,
@@ -223,15 +215,24 @@ class UniversalModel(Model):
         self, measurements: Measurements, cache: OperatorCache, *, uncertainty: bool = False
     ) -> Prediction:
         measurements = cache.step.fit_amplitude(measurements)
-        groups = group_by_grid(measurements, cache, self.detail_limit)
-        if len(groups) == 1:
-            (grid,) = groups
-            return self._predict_group(measurements, cache, grid, uncertainty)
+        grids = cache.get_or_build(build_binned_grids)
+        if self.detail_limit is None or not grids:
+            return self._predict_group(measurements, cache, None, uncertainty)
+        levels = select_grid_levels(measurements, cache, grids, self.detail_limit)
+        rows = torch.arange(len(levels), device=levels.device)
+        if torch.compiler.is_exporting():
+            # A graph cannot split its batch by value, so it runs every scan on every grid.
+            groups = [rows] * (1 + len(grids))
+            order = levels * len(rows) + rows
+        else:
+            groups = [rows[levels == level] for level in range(1 + len(grids))]
+            order = torch.cat(groups).argsort()
         parts = [
-            self._predict_group(measurements[rows], cache, grid, uncertainty)
-            for grid, rows in groups.items()
+            self._predict_group(measurements[group], cache, grid, uncertainty)
+            for grid, group in zip([None, *grids], groups, strict=True)
+            if len(group)
         ]
-        return _merge_predictions(parts, list(groups.values()))
+        return map_records(lambda images: images[order], concatenate_records(parts))
 
     @override
     def uses_batch_statistics(self) -> bool:

@@ -13,6 +13,7 @@ from spyrit_deepem.operators.sizes import parse_integer, parse_size
 from spyrit_deepem.operators.transforms import Shape, get_walsh_transform
 from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: The leading indices in a ``repr``; these suffice to distinguish the named orders.
 _REPR_INDEX_COUNT = 6
@@ -94,6 +95,7 @@ class HadamardPatterns(Patterns):
         return self._indices.value.clone()
 
     @cached_property
+    @run_untraced
     def unmeasured_indices(self) -> Tensor:
         """The indices of the other N - M Walsh functions, in ascending order."""
         is_measured = self.scatter_coefficients(torch.ones(self.count, dtype=torch.bool))
@@ -161,6 +163,7 @@ class HadamardPatterns(Patterns):
         return torch.stack([half_flux + half_values, half_flux - half_values], -1).flatten(-2)
 
     @cached_property
+    @run_untraced
     def _inverse_weights(self) -> tuple[CachedTensor, CachedTensor]:
         """Grids of ``1/N`` without the mean: for all coefficients, and for the measured ones."""
         weights = torch.full(self.shape, 1 / self.pixel_count)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: ``(height, width)``.
 Shape = tuple[int, int]
@@ -131,18 +132,21 @@ def build_cosine_matrix(side: int) -> Tensor:
 
 
 @lru_cache(maxsize=8)
+@run_untraced
 def get_walsh_transform(shape: Shape) -> SeparableTransform:
     """Return the transform from an image to its unnormalised Walsh coefficients."""
     return SeparableTransform(*map(build_walsh_matrix, shape))
 
 
 @lru_cache(maxsize=8)
+@run_untraced
 def get_cosine_transform(shape: Shape) -> SeparableTransform:
     """Return the transform from an image to its orthonormal DCT coefficients."""
     return SeparableTransform(*map(build_cosine_matrix, shape))
 
 
 @lru_cache(maxsize=8)
+@run_untraced
 def get_cosine_to_walsh_transform(shape: Shape) -> SeparableTransform:
     r"""Return the transform from DCT to Walsh coefficients: :math:`T = W C^\top` on each axis."""
     matrices = [build_walsh_matrix(side) @ build_cosine_matrix(side).T for side in shape]

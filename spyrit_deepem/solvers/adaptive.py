@@ -17,6 +17,7 @@ from spyrit_deepem.solvers.systems.base import Eigenbasis
 from spyrit_deepem.solvers.systems.products import gather_columns
 from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import CachedTensor, reshape_to_broadcast
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: A pattern is constant if the image mean explains all but this fraction of its prior variance.
 _MIN_CONTRAST_FRACTION = 1e-5
@@ -96,21 +97,30 @@ class AdaptiveStep(DataStep):
         self._bands: VarianceBands | None = None
 
     @cached_property
+    @run_untraced
     def contrast(self) -> float:
         """The prior's standard deviation at a period of 16 pixels, a unit that suits every size."""
         row, column = (side // _CONTRAST_INDEX_DIVISOR for side in self.prior.shape)
         return float(self.prior.spectrum[row, column].sqrt())
 
     @cached_property
+    @run_untraced
     def _mean_variance(self) -> float:
         """The prior variance of the image mean."""
         return float(self.prior.spectrum[0, 0]) / self.operator.pixel_count
 
     @cached_property
+    @run_untraced
+    def _pixel_variance(self) -> float:
+        return float(self.prior.spectrum.mean())
+
+    @cached_property
+    @run_untraced
     def _probe(self) -> PriorProbe:
         return PriorProbe(self.operator, self.prior.spectrum)
 
     @cached_property
+    @run_untraced
     def _contrast_basis(self) -> _ContrastBasis | None:
         basis = self.system.build_eigenbasis()
         return None if basis is None else _ContrastBasis(basis, self.operator)
@@ -125,9 +135,14 @@ class AdaptiveStep(DataStep):
     def get_bands(self, like: Tensor) -> VarianceBands:
         """Return the patterns, grouped by :meth:`get_contrast_variances`."""
         if self._bands is None:
-            variances = self.get_contrast_variances(like).cpu().double()
-            self._bands = VarianceBands(variances)
+            self._bands = self._build_bands(like)
         return self._bands
+
+    @run_untraced
+    def _build_bands(self, like: Tensor) -> VarianceBands:
+        if torch.compiler.is_exporting():
+            like = torch.zeros(1, 1, dtype=like.dtype, device=like.device)
+        return VarianceBands(self.get_contrast_variances(like).cpu().double())
 
     def decorrelate_residual(self, residual: Tensor) -> tuple[Tensor, Tensor]:
         """Project a residual on the eigenvectors of G, except that of the image mean.
@@ -180,8 +195,7 @@ class AdaptiveStep(DataStep):
         weights = (response / squared_norm).nan_to_num(0, 0, 0)
         noise_error = measurements.mean_variance * weights.square().sum(1, keepdim=True)
         squared_error = self._probe.compute_prior_variance(weights) + noise_error / amplitude
-        pixel_variance = float(self.prior.spectrum.mean())
-        return squared_error > _MAX_MEAN_ERROR_RATIO * pixel_variance
+        return squared_error > _MAX_MEAN_ERROR_RATIO * self._pixel_variance
 
     @override
     def fit_amplitude(self, measurements: Measurements) -> Measurements:

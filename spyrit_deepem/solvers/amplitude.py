@@ -112,7 +112,7 @@ class VarianceBands(PatternGroups):
             total_variances = variances.addcdiv(noise_variance, torch.maximum(amplitude, floor))
             numerator, denominator = (terms / total_variances.square_()).sum(2, keepdim=True)
             amplitude = numerator / denominator
-        return torch.fmax(amplitude, floor)
+        return amplitude.where(amplitude > floor, floor)
 
     def fit_residual(self, residual: Tensor, measurements: Measurements) -> Tensor:
         """Apply :meth:`fit` to the present entries of the ``(B, M)`` residual of a flat image."""

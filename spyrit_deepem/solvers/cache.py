@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.solvers.adaptive import AdaptiveStep
 from spyrit_deepem.solvers.priors import DensePrior, StationaryPrior
+from spyrit_deepem.utils.tracing import run_untraced
 
 Entry = TypeVar("Entry")
 #: Few operators are in use at once, and a dense factorisation can take hundreds of megabytes.
@@ -34,11 +35,12 @@ class OperatorCache:
     def get_or_build(self, build: "Callable[[OperatorCache], Entry]") -> Entry:
         """Return ``build(self)``, calling each module-level function or class at most once."""
         if build not in self._entries:
-            self._entries[build] = build(self)
+            self._entries[build] = run_untraced(build)(self)
         return cast(Entry, self._entries[build])
 
 
 @lru_cache(maxsize=_CACHED_OPERATOR_COUNT)
+@run_untraced
 def get_operator_cache(operator: Operator) -> OperatorCache:
     """Return the cache that all recent scans with an equal ``operator`` share."""
     return OperatorCache(operator)

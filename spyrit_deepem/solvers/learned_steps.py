@@ -15,6 +15,7 @@ from spyrit_deepem.solvers.priors import Prior
 from spyrit_deepem.solvers.steps import Step, compute_wiener_gain
 from spyrit_deepem.solvers.systems.products import gather_columns
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 
 class LearnedDiagonalStep(Step):
@@ -37,6 +38,7 @@ class LearnedDiagonalStep(Step):
         self.completion = nn.Parameter(torch.zeros(unmeasured_count, patterns.count))
 
     @cached_property
+    @run_untraced
     def _grid_order(self) -> CachedTensor:
         indices = torch.cat([self.operator.indices, self.operator.unmeasured_indices])
         return CachedTensor(indices.argsort())

@@ -58,7 +58,7 @@ def separate_sparse_component(
     remainder = cache.step.fit_amplitude(measurements)
     for _ in range(_MAX_ROUNDS):
         is_outlier = _detect_outliers(remainder.values - flat_values, remainder, cache)
-        if not is_outlier.any():
+        if not (torch.compiler.is_exporting() or is_outlier.any()):
             break
         values = torch.where(is_outlier, flat_values, remainder.values)
         remainder = cache.step.fit_amplitude(replace(measurements, values=values))

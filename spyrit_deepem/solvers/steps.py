@@ -27,6 +27,7 @@ from spyrit_deepem.solvers.systems import build_system
 from spyrit_deepem.solvers.systems.base import System
 from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import reshape_to_broadcast
+from spyrit_deepem.utils.tracing import run_untraced
 
 SOLVERS = ("exact", "taylor", "diagonal")
 
@@ -187,6 +188,7 @@ class DataStep(Step):
         return not isinstance(self.prior, StationaryPrior)
 
     @cached_property
+    @run_untraced
     def system(self) -> System:
         """The linear system, which is built at first use."""
         return build_system(self.operator, self.prior)
@@ -215,7 +217,12 @@ class DataStep(Step):
         if measurements.variance_bound is not None:
             center = torch.maximum(center, measurements.variance_bound / measurements.prior_scale)
         excess = (variance - center).masked_fill(is_missing, 0)
-        shift = torch.where(is_missing, torch.inf, center) if is_missing.any() else center
+        shift = center
+        if torch.compiler.is_exporting():
+            # A graph cannot iterate around missing measurements, so it returns NaN for their image.
+            shift = center.masked_fill(is_missing.any(1, keepdim=True), torch.nan)
+        elif is_missing.any():
+            shift = torch.where(is_missing, torch.inf, center)
         right_hand_side = residual
         for _ in range(self.taylor_order):
             right_hand_side = residual - excess * self.system.solve_dual(right_hand_side, shift)

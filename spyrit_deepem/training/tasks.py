@@ -157,7 +157,13 @@ class UniversalTask(FixedTask):
     A network fails silently outside its training range, so the range is deliberately wide. Of six
     consecutive batches, two use the reference ``patterns``, three use other Hadamard patterns, and
     one uses a general operator.
+
+    Attributes:
+        varies_reference_count: Whether the reference batches have every sampling ratio instead,
+            which an error estimate requires to be unbiased at each.
     """
+
+    varies_reference_count = False
 
     def __init__(self, pool: TilePool, patterns: HadamardPatterns, alpha: Sequence[float]) -> None:
         super().__init__(pool, patterns, alpha)
@@ -176,7 +182,11 @@ class UniversalTask(FixedTask):
             _sample_alpha(count, self._size, _BRIGHT_PROBABILITY, random_source),
             random_source.sample_log_uniform(count, *self._alpha_range),
         )
-        batch = simulate_batch(images, alpha[:, 0], self._cache, random_source)
+        cache = self._cache
+        if self.varies_reference_count:
+            ratio = random_source.sample_key(_RATIOS)
+            cache = self._get_cache(_HadamardSpec(self._size, "variance", ratio))
+        batch = simulate_batch(images, alpha[:, 0], cache, random_source)
         return replace(batch, weight=_REFERENCE_WEIGHT)
 
     def _sample_hadamard_batch(self, count: int, random_source: RandomSource) -> Batch:

@@ -2,7 +2,7 @@
 
 #: The version that this release writes, for each format.
 FORMAT_VERSIONS = {
-    "checkpoint": 6,
+    "checkpoint": 7,
     "prior": 1,
     "scan": 2,
     "calibration": 1,

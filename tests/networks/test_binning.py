@@ -10,7 +10,12 @@ from torch.nn.functional import avg_pool2d
 
 import spyrit_deepem as em
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.networks.binning import DETAIL_LIMIT, BinnedGrid, group_by_grid
+from spyrit_deepem.networks.binning import (
+    DETAIL_LIMIT,
+    BinnedGrid,
+    build_binned_grids,
+    select_grid_levels,
+)
 from spyrit_deepem.solvers.cache import OperatorCache
 
 
@@ -27,11 +32,12 @@ def simulate_batch(patterns, alphas):
 
 
 def get_binning_factors(measurements, cache):
-    factors = torch.zeros(len(measurements), dtype=torch.long)
+    grids = build_binned_grids(cache)
+    if not grids:
+        return [1] * len(measurements)
     fitted_measurements = cache.step.fit_amplitude(measurements)
-    for grid, rows in group_by_grid(fitted_measurements, cache, torch.tensor(DETAIL_LIMIT)).items():
-        factors[rows] = 1 if grid is None else grid.factor
-    return factors.tolist()
+    levels = select_grid_levels(fitted_measurements, cache, grids, torch.tensor(DETAIL_LIMIT))
+    return (2**levels).tolist()
 
 
 @given(st.integers(0, 999), st.sampled_from([2, 4, 8]), st.integers(300, 512), st.booleans())

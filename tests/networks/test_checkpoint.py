@@ -60,8 +60,8 @@ def test_checkpoint_describes_its_own_model(model, checkpoint_path, photos, patt
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 7}, "version 7.*Upgrade"),
-        ({"version": 4}, "version 4; this release reads versions 5 to 6$"),
+        ({"version": 8}, "version 8.*Upgrade"),
+        ({"version": 4}, "version 4; this release reads versions 5 to 7$"),
         ({"format": "prior"}, "contains a prior"),
         ({"config": CONFIG | {"mirrors": 2}}, "mirrors=2"),
         ({"config": CONFIG | {"design": 3}}, "design=3"),

@@ -8,6 +8,7 @@ Larger scans use conjugate gradients, with the preconditioners of :mod:`.multile
 
 from functools import cached_property
 
+import torch
 from torch import Tensor
 from typing_extensions import override
 
@@ -25,9 +26,12 @@ from spyrit_deepem.solvers.systems.multilevel import (
 )
 from spyrit_deepem.solvers.systems.symmetry import SortedWalshTransform, group_by_symmetry
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: Factorising a larger block would dominate the time to the first image.
 _MAX_BLOCK_SIZE = 1200
+#: A traced graph cannot iterate until convergence. This admits every scan of 128×128 pixels.
+_MAX_EXPORTED_BLOCK_SIZE = 4096
 #: The multilevel preconditioner saves more time than it costs once an unmeasured coefficient
 #: would have this signal-to-noise ratio, in variance.
 _MIN_MULTILEVEL_SNR = 0.3
@@ -67,8 +71,12 @@ class StationarySystem(System):
         self._max_unmeasured_variance = float(unmeasured_variances.numpy().max(initial=0))
         self._blocks = group_by_symmetry(patterns)
         self._is_full = patterns.count == patterns.pixel_count
-        max_block_size = max(len(block) for block in self._blocks)
-        self._is_factorized = not self._is_full and max_block_size <= _MAX_BLOCK_SIZE
+        self._max_block_size = max(len(block) for block in self._blocks)
+
+    @property
+    def _is_factorized(self) -> bool:
+        limit = _MAX_EXPORTED_BLOCK_SIZE if torch.compiler.is_exporting() else _MAX_BLOCK_SIZE
+        return not self._is_full and self._max_block_size <= limit
 
     def _compute_gram(self, indices: Tensor) -> Tensor:
         """Compute the submatrix of G for the measurements at ``indices``."""
@@ -85,10 +93,12 @@ class StationarySystem(System):
         return gram
 
     @cached_property
+    @run_untraced
     def _factorization(self) -> BlockFactorization:
         return BlockFactorization(self._blocks, self._compute_gram)
 
     @cached_property
+    @run_untraced
     def _multilevel_inverse(self) -> MultilevelInverse | FullScanInverse:
         if count_coarse_patterns(self._patterns) < _MIN_COARSE_FRACTION * self._patterns.count:
             return self._full_scan_inverse

@@ -11,6 +11,7 @@ from spyrit_deepem.operators.transforms import (
     get_cosine_to_walsh_transform,
     get_cosine_transform,
 )
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: Splitting a smaller block costs more in copies than it saves in multiplications.
 _MIN_BLOCK_SIZE = 128
@@ -85,6 +86,7 @@ class SortedWalshTransform:
         self._selection = HadamardPatterns(grid_shape, order=indices)
 
     @cached_property
+    @run_untraced
     def _cosine(self) -> SeparableTransform:
         cosine = get_cosine_transform(self._shape)
         return SeparableTransform(
