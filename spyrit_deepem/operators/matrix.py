@@ -10,6 +10,7 @@ from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.operators.sizes import parse_integer
 from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import CachedTensor, RealArray, check_finite, to_real_tensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: The data step diagonalises an M×M matrix, which takes minutes at this M and grows as its cube.
 MAX_MATRIX_ROWS = 2**14
@@ -68,6 +69,7 @@ class MatrixPatterns(Patterns):
         self._matrix: CachedTensor = CachedTensor(values.to("cpu", torch.float64, copy=True))
 
     @cached_property
+    @run_untraced
     def _split_matrix(self) -> CachedTensor | None:
         """The displayed patterns; None if the matrix is non-negative, and displayed as it is."""
         matrix = self._matrix.value
@@ -77,13 +79,15 @@ class MatrixPatterns(Patterns):
         return CachedTensor(pattern_pairs.flatten(0, 1))
 
     @cached_property
-    def _visible_mask(self) -> Tensor:
-        return self._matrix.value.any(0).view(self.shape)
+    @run_untraced
+    def _support(self) -> Tensor | None:
+        is_visible = self._matrix.value.any(0).view(self.shape)
+        return None if is_visible.all() else is_visible
 
     @property
     @override
     def support(self) -> Tensor | None:
-        return None if self._visible_mask.all() else self._visible_mask
+        return self._support
 
     def _multiply_images(self, matrix: CachedTensor, images: Tensor) -> Tensor:
         self.check_images(images)

@@ -5,18 +5,21 @@ one fitted to images and their flips is, then the even and the odd patterns form
 systems, and each determines only half of the image. That halves the work for each such axis.
 """
 
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from typing_extensions import override
 
 from spyrit_deepem.operators.base import Patterns
-from spyrit_deepem.solvers.conjugate_gradients import solve_conjugate_gradients
+from spyrit_deepem.solvers.conjugate_gradients import LinearMap, solve_conjugate_gradients
 from spyrit_deepem.solvers.systems.base import Eigenbasis, System, decompose_gram
 from spyrit_deepem.solvers.systems.iterative import solve_iteratively
 from spyrit_deepem.solvers.systems.products import MatrixProduct, gather_columns
 from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: The relative change under a flip that is the round-off of a float32 covariance.
 _FLIP_TOLERANCE = 1e-5
@@ -30,6 +33,8 @@ _MAX_UNIFORM_VARIANCE_RATIO = 2
 #: For a stack of patterns, precomputing ``Uᵀ H Σ`` would take a third of the time to the first
 #: image, so it is deferred until a batch has this many images.
 _MIN_FUSED_BATCH_SIZE = 8
+#: From this ratio M/N, a QR decomposition and an N×N eigenproblem cost less than an M×M one.
+_MIN_REDUCED_RATIO = 1.5
 
 
 def _compute_gram(patterns: Patterns, cross_covariance: Tensor) -> Tensor:
@@ -81,6 +86,7 @@ class _Block:
         self._cross_covariance = CachedTensor(cross_covariance.flatten(1))
 
     @cached_property
+    @run_untraced
     def _fused_completion(self) -> MatrixProduct:
         # Computed as its transpose, which is the layout that MatrixProduct stores.
         transposed = self._cross_covariance.value.T @ self._supported_eigenvectors.value
@@ -88,12 +94,60 @@ class _Block:
 
     def complete_images(self, coordinates: Tensor) -> Tensor:
         """Compute ``Σ Hᵀ U w``, as flattened images."""
-        if len(coordinates) >= self._min_fused_size or not coordinates.is_cpu:
+        is_fused = torch.compiler.is_exporting() or len(coordinates) >= self._min_fused_size
+        if is_fused or not coordinates.is_cpu:
             return self._fused_completion(coordinates)
         # In float32, the large terms of the weak eigenvectors would not cancel.
         precise_coordinates = coordinates.double()
         dual = precise_coordinates @ self._supported_eigenvectors.cast_like(precise_coordinates).T
         return (dual @ self._cross_covariance.cast_like(precise_coordinates)).to(coordinates.dtype)
+
+
+class _ReducedBlock:
+    """The whole of G for M > N patterns, with the interface of :class:`_Block` but no M×M matrix.
+
+    G has a rank of at most N. For the QR decomposition of H, ``Qᵀ G Q`` is zero outside its leading
+    N×N block. Q is applied as ``I - W Yᵀ``, where the columns of Y are the Householder vectors.
+    """
+
+    def __init__(self, matrix: Tensor, cross_covariance: Tensor) -> None:
+        row_count, self._rank = matrix.shape
+        vectors = torch.geqrf(matrix).a.tril(-1).fill_diagonal_(1)
+        products = vectors.T @ vectors
+        triangle = products.triu() - products.diagonal().diag() / 2
+        weights = torch.linalg.solve_triangular(triangle, vectors, upper=True, left=False)
+        self._vectors, self._weights = CachedTensor(vectors), CachedTensor(weights)
+        rows = self._rotate(cross_covariance.flatten(1).T)[:, : self._rank].T
+        gram = rows @ self._rotate(matrix.T)[:, : self._rank]
+        self._block = _Block(gram, rows, _MIN_FUSED_BATCH_SIZE)
+        padding = (0, row_count - self._rank)
+        # As in decompose_gram, a zero eigenvalue is raised so that G is invertible in float32.
+        null_eigenvalue = torch.finfo(torch.float32).eps * float(self._block.eigenvalues.max())
+        self.eigenvalues = pad(self._block.eigenvalues, padding, value=null_eigenvalue)
+        self.is_supported = pad(self._block.is_supported, padding)
+
+    def _rotate(self, rows: Tensor) -> Tensor:
+        return rows - rows @ self._weights.cast_like(rows) @ self._vectors.cast_like(rows).T
+
+    def projection(self, values: Tensor) -> Tensor:
+        """Compute ``Uᵀ z``."""
+        leading, trailing = self._rotate(values).tensor_split([self._rank], 1)
+        return torch.cat([self._block.projection(leading), trailing], 1)
+
+    def expansion(self, coordinates: Tensor) -> Tensor:
+        """Compute ``U w``."""
+        leading, trailing = coordinates.tensor_split([self._rank], 1)
+        rows = torch.cat([self._block.expansion(leading), trailing], 1)
+        return rows - rows @ self._vectors.cast_like(rows) @ self._weights.cast_like(rows).T
+
+    def gram(self, dual: Tensor) -> Tensor:
+        """Compute ``G z``."""
+        eigenvalues = (self.eigenvalues * self.is_supported).to(dual)
+        return self.expansion(eigenvalues * self.projection(dual))
+
+    def complete_images(self, coordinates: Tensor) -> Tensor:
+        """Compute ``Σ Hᵀ U w``, as flattened images."""
+        return self._block.complete_images(coordinates[:, : self._rank])
 
 
 class DenseSystem(System):
@@ -111,8 +165,13 @@ class DenseSystem(System):
 
     def __init__(self, patterns: Patterns, cross_covariance: Tensor) -> None:
         super().__init__(patterns)
-        gram = _compute_gram(patterns, cross_covariance)
-        diagonal = gram.diagonal().clamp_min(0)
+        is_reduced = patterns.count >= _MIN_REDUCED_RATIO * patterns.pixel_count
+        if is_reduced:
+            matrix = patterns.build_pattern_images().flatten(1)
+            diagonal = torch.linalg.vecdot(matrix, cross_covariance.flatten(1)).clamp_min(0)
+        else:
+            gram = _compute_gram(patterns, cross_covariance)
+            diagonal = gram.diagonal().clamp_min(0)
         groups = [torch.arange(patterns.count)]
         self._flip_axes = []
         for axis, parities in _find_flip_symmetries(patterns, cross_covariance).items():
@@ -123,7 +182,10 @@ class DenseSystem(System):
                 self._flip_axes.append(axis)
         self._part_shape = cross_covariance.shape[1:]
         self._block_sizes = [len(group) for group in groups]
-        if patterns.walsh_basis is None:
+        self._blocks: list[_Block | _ReducedBlock]
+        if is_reduced:
+            self._blocks = [_ReducedBlock(matrix, cross_covariance)]
+        elif patterns.walsh_basis is None:
             self._blocks = [_Block(gram, cross_covariance, _MIN_FUSED_BATCH_SIZE)]
         else:
             self._blocks = [
@@ -141,7 +203,7 @@ class DenseSystem(System):
     def _restore_order(self, values: Tensor) -> Tensor:
         return gather_columns(values, self._ungrouping) if self._flip_axes else values
 
-    def _multiply_blocks(self, products: list[MatrixProduct], values: Tensor) -> Tensor:
+    def _multiply_blocks(self, products: Sequence[LinearMap], values: Tensor) -> Tensor:
         pairs = zip(products, values.split(self._block_sizes, 1), strict=True)
         parts = [product(part) for product, part in pairs]
         return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
@@ -184,8 +246,9 @@ class DenseSystem(System):
     def _solve_general(self, residual: Tensor, variance: Tensor) -> Tensor:
         if self._operator.walsh_basis is None:
             # For speckle or 0/1 patterns, the round-off of G z in float32 can exceed the noise.
-            residual = residual.double()
-            variance = variance.double()
+            # MPS has no float64.
+            residual = (residual.cpu() if residual.is_mps else residual).double()
+            variance = variance.to(residual.device).double()
         diagonal = self.get_diagonal(residual)
         return solve_iteratively(
             self._multiply_gram, self._invert_pooled, diagonal, residual, variance
@@ -202,13 +265,13 @@ class DenseSystem(System):
         is_uniform = variance.amax(1) < _MAX_UNIFORM_VARIANCE_RATIO * variance.amin(1)
         if is_uniform.all():
             return self._solve_in_eigenbasis(residual, variance)
-        return self._project_values(self._solve_general(residual, variance)).to(residual.dtype)
+        return self._project_values(self._solve_general(residual, variance)).to(residual)
 
     @override
     def solve_dual(self, residual: Tensor, variance: Tensor) -> Tensor:
         if variance.shape[1] == 1:
             return self._invert_pooled(residual, variance)
-        return self._solve_general(residual, variance).to(residual.dtype)
+        return self._solve_general(residual, variance).to(residual)
 
     @override
     def compute_image(self, solution: Tensor) -> Tensor:
