@@ -87,14 +87,11 @@ def camera_from_spyrit(acqu: meas.HadamSplit2d, channels: int = 1) -> SplitHadam
         >>> camera_from_spyrit(meas.HadamSplit2d(16, 64))(torch.ones(2, 1, 16, 16)).shape
         torch.Size([2, 1, 2, 64])
     """
-    patterns = OperatorLayout(acqu).patterns.walsh_basis
-    if patterns is None:
+    if not isinstance(acqu, meas.HadamSplit2d):
         raise TypeError(f"acqu must be a HadamSplit2d, got {type(acqu).__name__}")
-    image_shape = (channels, *patterns.shape)
+    image_shape = (channels, *OperatorLayout(acqu).shape)
     noise_model = _convert_noise_to_deepinv(acqu.noise_model)
-    return SplitHadamardCamera(
-        patterns.count, image_shape, patterns.indices, noise_model, device=acqu.device
-    )
+    return SplitHadamardCamera(acqu.M, image_shape, acqu.indices.cpu(), noise_model, acqu.device)
 
 
 def camera_to_spyrit(physics: SplitHadamardCamera) -> HadamSplit2d:

@@ -1,8 +1,8 @@
 """The Bayesian data step as a SPyRiT inverse operator."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
+import torch
 from spyrit.core import inverse, meas
 from torch import Tensor, nn
 
@@ -11,17 +11,31 @@ from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
 from spyrit_deepem.networks.denoisers import DenoiserModel
 from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.solvers.adaptive import AdaptiveStep, build_data_step
-from spyrit_deepem.solvers.cache import get_operator_cache
-from spyrit_deepem.solvers.learned_steps import LearnedDiagonalStep
-from spyrit_deepem.solvers.priors import Prior
+from spyrit_deepem.solvers.priors import MeasuredPrior, Prior
 from spyrit_deepem.solvers.steps import DataStep, Step
 from spyrit_deepem.spyrit.layout import BatchLayout, OperatorLayout
 from spyrit_deepem.spyrit.priors import convert_prior_mean, convert_sigma
-from spyrit_deepem.spyrit.state import load_data_step, save_data_step
+from spyrit_deepem.spyrit.state import (
+    StateDict,
+    StepSettings,
+    build_learned_step,
+    decode_data_step,
+    encode_data_step,
+)
+from spyrit_deepem.spyrit.trainable import track_pattern_gradients
 from spyrit_deepem.utils.tensors import RealArray
 
-#: Steps for operators that depend on the call: line scans of some height, and new motion.
-_get_adaptive_step = lru_cache(maxsize=2)(AdaptiveStep)
+
+def _extract_diagonal(covariance: Tensor | None, count: int) -> Tensor:
+    """Return the ``(..., M)`` variances in a diagonal covariance of shape ``(..., M, M)``."""
+    if covariance is None or covariance.shape[-2:] != (count, count):
+        raise ValueError(
+            f"expected tikho(m, x_0, var), or a Gamma of shape (..., {count}, {count})"
+        )
+    variance = covariance.diagonal(0, -2, -1)
+    if covariance.count_nonzero() > variance.count_nonzero():
+        raise ValueError("Gamma must be diagonal: correlated noise is not supported")
+    return variance
 
 
 class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
@@ -78,12 +92,40 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         self.meas_op = meas_op
         self.layout = OperatorLayout(meas_op)
         self.pool_variance = pool_variance
-        self.prior_mean = convert_prior_mean(prior_mean, self.layout.patterns.shape)
+        with torch.no_grad():
+            patterns = self.layout.get_patterns()
+        self.prior_mean = convert_prior_mean(prior_mean, patterns.shape)
         prior = convert_sigma(sigma, sigma_domain, self.layout)
-        self.first_step: Step = build_data_step(self.layout.patterns, prior, solver, taylor_order)
+        self.first_step: Step = build_data_step(patterns, prior, solver, taylor_order)
         self.later_step: Step | None = None
-        self.register_state_dict_post_hook(save_data_step)
-        self.register_load_state_dict_pre_hook(load_data_step)
+        self.register_state_dict_post_hook(BayesianCompletion._save_step)
+        self.register_load_state_dict_pre_hook(BayesianCompletion._load_step)
+
+    @torch.no_grad()
+    def _save_step(self, state_dict: StateDict, prefix: str, *_: object) -> None:
+        """Add the entries of the data step, as a ``state_dict`` post-hook."""
+        patterns = self.layout.get_patterns()
+        settings = StepSettings(self._get_step(patterns), self.prior_mean, self.pool_variance)
+        entries = encode_data_step(settings, patterns)
+        state_dict.update({prefix + name: value for name, value in entries.items()})
+
+    def _load_step(
+        self,
+        state_dict: StateDict,
+        prefix: str,
+        _: object,
+        __: bool,
+        missing: list[str],
+        *___: object,
+    ) -> None:
+        """Replace the data step by the stored one, as a ``load_state_dict`` pre-hook."""
+        settings = decode_data_step(state_dict, prefix, self.layout, self.first_step)
+        if settings is None:
+            missing.append(prefix + "settings")
+            return
+        self.first_step = settings.first_step
+        self.prior_mean = settings.prior_mean
+        self.pool_variance = settings.pool_variance
 
     @property
     def uses_builtin_prior(self) -> bool:
@@ -98,23 +140,10 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         is_exact = self.uses_builtin_prior and self.first_step.solver == "exact"
         return is_exact and self.prior_mean is None and self.pool_variance is None
 
-    def build_learned_step(self) -> LearnedDiagonalStep:
-        """Build an uninitialised trainable step, with the device and dtype of the operator.
-
-        Raises:
-            ValueError: If the operator is not a ``HadamSplit2d``.
-        """
-        basis = self.layout.patterns.walsh_basis
-        if basis is None:
-            raise ValueError(
-                f"a learned data step requires a HadamSplit2d, got {type(self.meas_op).__name__}"
-            )
-        return LearnedDiagonalStep(basis).to(self.meas_op.device, self.meas_op.dtype)
-
     def make_steps_trainable(self, iterations: int) -> None:
         """Replace the steps after the first, or the only one, by a trainable diagonal step."""
         assert isinstance(self.first_step, DataStep)
-        step = self.build_learned_step().initialize_from_prior(self.first_step.prior)
+        step = build_learned_step(self.layout).initialize_from_prior(self.first_step.prior)
         if iterations == 1:
             self.first_step = step
         else:
@@ -130,25 +159,34 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         """
         return self.layout.describe_batch(shape, join_lines=self.uses_builtin_prior)
 
-    def _get_step_for_patterns(self, patterns: Patterns) -> Step:
+    def _get_step(self, patterns: Patterns) -> Step:
+        """Return the first step for ``patterns``, which differ between calls if ``acqu`` does."""
         step = self.first_step
         if patterns is step.operator or patterns == step.operator:
             return step
-        if not self.uses_builtin_prior:
+        if not isinstance(step, DataStep) or isinstance(step.prior, MeasuredPrior):
             raise ValueError(
-                "acqu.H_dyn has changed since sigma was applied to it; build a new network"
+                "the patterns of acqu have changed or are trainable, but the data step is stored "
+                "for the previous ones only; build a new network, with a sigma of the whole image"
             )
-        return _get_adaptive_step(patterns, step.solver, step.taylor_order)
+        prior = None if isinstance(step, AdaptiveStep) else step.prior
+        step = build_data_step(patterns, prior, step.solver, step.taylor_order)
+        if not track_pattern_gradients(step, patterns):
+            self.first_step = step
+        return step
 
     def build_model(self, batch: BatchLayout, denoisers: Sequence[nn.Module]) -> DenoiserModel:
         """Build the model in which a data step precedes each of ``denoisers``."""
-        first_step = self._get_step_for_patterns(batch.patterns)
+        first_step = self._get_step(batch.patterns)
         later_steps = [self.later_step or first_step] * (len(denoisers) - 1)
         steps = [first_step, *later_steps]
         return DenoiserModel(steps, denoisers, batch, prior_mean=self.prior_mean)
 
-    def forward(self, x: Tensor, x_0: Tensor | None, var: Tensor) -> Tensor:
+    def forward(self, x: Tensor, x_0: Tensor | None, var: Tensor | None = None) -> Tensor:
         """Update an estimate of the images.
+
+        The call ``tikho(m, Gamma)`` of ``TikhoNet`` works too. It starts from the prior mean, and
+        ``Gamma``, of shape ``(..., M, M)``, is the diagonal matrix :math:`V`.
 
         Args:
             x: The preprocessed measurements :math:`m`, of shape ``(..., M)``.
@@ -159,25 +197,26 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
             The updated images.
 
         Raises:
-            ValueError: If the last axis of ``x`` or ``var`` does not have length M.
+            ValueError: If the last axis of ``x`` or ``var`` does not have length M, or ``Gamma``
+                is not a diagonal matrix.
         """
-        count = self.layout.patterns.count
+        count = self.layout.get_patterns(is_paired=False).count
+        if var is None:
+            x_0, var = None, _extract_diagonal(x_0, count)
         if x.shape[-1:] != (count,) or var.shape[-1:] not in ((), (1,), (count,)):
             raise ValueError(
                 f"x has shape {tuple(x.shape)} and var has shape {tuple(var.shape)}; "
                 f"expected (..., {count})"
             )
         batch = self.describe_batch(x.shape)
-        cache = get_operator_cache(batch.patterns)
         variance = batch.flatten_scans(var.to(x).expand_as(x))
         readings = Readings(batch.flatten_scans(x), "differences", variance=variance)
         options = CalibrationOptions(face_value=True, pool_variance=self.pool_variance)
-        measurements = calibrate(readings, cache, options).measurements
+        measurements = calibrate(readings, batch.cache, options).measurements
         if x_0 is None:
-            model = self.build_model(batch, [nn.Identity()])
-            images = model(measurements, cache)
+            images = self.build_model(batch, [nn.Identity()])(measurements, batch.cache)
         else:
-            step = self._get_step_for_patterns(batch.patterns)
+            step = self._get_step(batch.patterns)
             estimate = batch.from_denoiser_layout(x_0)
             images = step(step.fit_amplitude(measurements), estimate).image
         return batch.to_spyrit_layout(images)

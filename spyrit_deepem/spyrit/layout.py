@@ -1,8 +1,9 @@
 """The conversion of SPyRiT's operators, and of the shapes of their batches."""
 
 import math
+import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import torch
 from spyrit.core import meas
@@ -13,70 +14,53 @@ from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.line import LinePatterns
 from spyrit_deepem.operators.matrix import MatrixPatterns
+from spyrit_deepem.operators.transforms import build_walsh_matrix
+from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
+from spyrit_deepem.spyrit.trainable import TrainablePatterns, track_pattern_gradients
 from spyrit_deepem.utils.images import MAX_SIDE
+from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import CachedTensor
 
 #: SPyRiT's images are ``(B, C, H, W)``. With fewer axes, a 1-D operator measures vectors.
 _IMAGE_BATCH_AXIS_COUNT = 4
 #: The last axes of such a batch, H and W.
 _SPATIAL_AXIS_COUNT = 2
+#: The relative difference between two checksums that exceeds their round-off.
+_MATRIX_TOLERANCE = 1e-4
 
 
-class _WarpedPatterns(MatrixPatterns):
-    """The pairs of a dynamic operator, whose two halves are warped differently and may overlap."""
+class _DisplayedPatterns(MatrixPatterns):
+    """Pairs whose halves may overlap, because they are warped by motion or have been trained."""
 
     def __init__(self, displayed_matrix: Tensor, shape: tuple[int, ...]) -> None:
         super().__init__(displayed_matrix[0::2] - displayed_matrix[1::2], shape)
-        self._displayed = MatrixPatterns(displayed_matrix, shape)
+        self._displayed = displayed_matrix.clone()
 
     @override
     def split(self, images: Tensor) -> Tensor:
-        return self._displayed.measure(images)
+        with use_full_precision(images):
+            return images.flatten(-len(self.shape)) @ self._displayed.to(images).T
 
 
-class _DynamicPatternSource:
-    """The patterns of a dynamic operator, which each ``build_dynamic_forward`` call replaces."""
-
-    def __init__(self, acqu: meas.DynamicLinear) -> None:
-        self._acqu = acqu
-        self._matrix: Tensor | None = None
-        self._patterns: MatrixPatterns
-
-    def get_patterns(self) -> MatrixPatterns:
-        """Return the patterns for the current motion.
-
-        Raises:
-            ValueError: If ``build_dynamic_forward`` has not been called.
-        """
-        is_split = isinstance(self._acqu, meas.DynamicLinearSplit)
-        matrix_name = "A_dyn" if is_split else "H_dyn"
-        matrix = getattr(self._acqu, matrix_name, None)
-        if matrix is None:
-            raise ValueError(
-                f"acqu is a {type(self._acqu).__name__} without H_dyn; "
-                "call acqu.build_dynamic_forward first"
-            )
-        # The reference to the previous matrix prevents the reuse of its address.
-        if self._matrix is None or self._matrix.data_ptr() != matrix.data_ptr():
-            patterns_class = _WarpedPatterns if is_split else MatrixPatterns
-            self._patterns = patterns_class(matrix, tuple(self._acqu.img_shape))
-            self._matrix = matrix
-        return self._patterns
+def _compute_checksum(matrix: Tensor) -> Tensor:
+    """Project each row on a vector without repeated entries, which reveals any change of it."""
+    with use_full_precision(matrix):
+        return matrix.detach() @ torch.arange(matrix.shape[1]).cos().to(matrix)
 
 
-def _find_walsh_patterns(patterns: Patterns) -> HadamardPatterns | None:
-    """Return the Walsh functions that equal the patterns of a line, or None if there are none."""
+@lru_cache(maxsize=2)
+def _find_walsh_patterns(patterns: Patterns) -> Patterns:
+    """Return the patterns of a line as Walsh functions if they are, which enables fast paths."""
     width = patterns.pixel_count
-    if width.bit_count() != 1 or width > MAX_SIDE:
-        return None
+    if width.bit_count() != 1 or width > MAX_SIDE or isinstance(patterns, TrainablePatterns):
+        return patterns
     rows = patterns.build_pattern_images()
-    full_basis = HadamardPatterns((1, width), order="raster")
-    indices = full_basis.measure(rows).argmax(1)
+    indices = HadamardPatterns((1, width), order="raster").measure(rows).argmax(1)
     has_repeats = len(indices.unique()) < len(indices)
     if has_repeats:
-        return None
+        return patterns
     candidate = HadamardPatterns((1, width), order=indices)
-    return candidate if torch.equal(candidate.build_pattern_images(), rows) else None
+    return candidate if torch.equal(candidate.build_pattern_images(), rows) else patterns
 
 
 def _get_mask_indices(acqu: meas.Linear) -> Tensor | None:
@@ -90,12 +74,13 @@ def _get_mask_indices(acqu: meas.Linear) -> Tensor | None:
 
 
 class OperatorLayout:
-    """The patterns of a SPyRiT operator, and the axes of its images.
+    """The current patterns of a SPyRiT operator, and the axes of its images.
 
     Args:
         acqu: The operator.
 
     Attributes:
+        acqu: The operator.
         is_split: Whether ``acqu`` returns two readings per pattern.
         shape: The sizes of the image axes that ``acqu`` measures.
         axes: The indices of those axes.
@@ -110,6 +95,7 @@ class OperatorLayout:
     def __init__(self, acqu: meas.Linear) -> None:
         if not isinstance(acqu, meas.Linear):
             raise TypeError(f"acqu must be a spyrit.core.meas.Linear, got {type(acqu).__name__}")
+        self.acqu = acqu
         self.is_split = isinstance(acqu, meas.LinearSplit | meas.DynamicLinearSplit)
         self.shape: tuple[int, ...] = tuple(getattr(acqu, "img_shape", acqu.meas_shape))
         axis_count = len(self.shape)
@@ -125,34 +111,78 @@ class OperatorLayout:
             self.column_count = len(self.mask_indices)
             coverage = self.embed_masked_pixels(torch.ones(1, self.column_count))
             self._is_outside_mask = CachedTensor(coverage.view(self.shape) == 0)
-        self._source = self._convert_operator(acqu)
+        #: The latest checksum and conversion of each tensor of ``acqu`` that defines patterns.
+        self._conversions: dict[str, tuple[Tensor, Patterns]] = {}
+        self.get_patterns()
 
-    @property
-    def patterns(self) -> Patterns:
-        """The equivalent operator of this package."""
-        if isinstance(self._source, _DynamicPatternSource):
-            return self._source.get_patterns()
-        return self._source
-
-    def _convert_operator(self, acqu: meas.Linear) -> Patterns | _DynamicPatternSource:
-        if isinstance(acqu, meas.DynamicLinear):
-            return _DynamicPatternSource(acqu)
+    def _select_source(self, is_paired: bool) -> str:
+        """Return the name of the tensor that ``acqu`` measures with."""
+        acqu = self.acqu
         if isinstance(acqu, meas.HadamSplit2d):
+            return "H1d"
+        if not isinstance(acqu, meas.DynamicLinear):
+            return "A" if self.is_split and (is_paired or acqu.A.requires_grad) else "H"
+        name = "A_dyn" if self.is_split else "H_dyn"
+        if not hasattr(acqu, name):
+            raise ValueError(
+                f"acqu is a {type(acqu).__name__} without H_dyn; "
+                "call acqu.build_dynamic_forward first"
+            )
+        return name
+
+    def _convert_matrix(self, name: str, matrix: Tensor) -> Patterns:
+        acqu = self.acqu
+        if name == "H1d":
             if acqu.order.shape != self.shape:
                 raise ValueError(
                     f"order has shape {tuple(acqu.order.shape)}; expected {self.shape}"
                 )
-            return HadamardPatterns(self.shape, acqu.M, acqu.indices)
+            if not torch.equal(matrix.cpu().double(), build_walsh_matrix(len(matrix))):
+                raise ValueError("acqu.H1d is not the Walsh matrix; use LinearSplit to change it")
+            return HadamardPatterns(self.shape, acqu.M, acqu.indices.cpu())
         shape = self.shape if len(self.shape) > 1 else (1, *self.shape)
-        matrix = self.embed_masked_pixels(acqu.H.detach().cpu())
-        return MatrixPatterns(matrix, shape)
+        is_paired = name.startswith("A")
+        rows = self.embed_masked_pixels(matrix)
+        if rows.requires_grad:
+            return TrainablePatterns(rows[0::2] - rows[1::2] if is_paired else rows, shape)
+        return _DisplayedPatterns(rows.cpu(), shape) if is_paired else MatrixPatterns(rows, shape)
+
+    def get_patterns(self, *, is_paired: bool = True) -> Patterns:
+        """Return the equivalent operator, which is converted again whenever ``acqu`` has changed.
+
+        Args:
+            is_paired: False selects the patterns of ``forward_H`` instead of those of ``forward``.
+
+        Raises:
+            ValueError: If ``acqu`` has no ``H_dyn``, or is a ``HadamSplit2d`` of other patterns.
+        """
+        name = self._select_source(is_paired)
+        matrix = getattr(self.acqu, name)
+        if name != "H1d" and matrix.requires_grad and torch.is_grad_enabled():
+            return self._convert_matrix(name, matrix)
+        return self._get_constant_patterns(name, matrix)
+
+    def _get_constant_patterns(self, name: str, matrix: Tensor) -> Patterns:
+        checksum = _compute_checksum(matrix).cpu()
+        if name == "H1d":
+            checksum = torch.cat([checksum, self.acqu.indices[: self.acqu.M].cpu()])
+        elif name == "A" and not matrix.requires_grad:
+            difference = checksum[0::2] - checksum[1::2] - _compute_checksum(self.acqu.H).cpu()
+            if difference.norm() > _MATRIX_TOLERANCE * checksum.norm():
+                warnings.warn(
+                    "acqu.H differs from the pairs in acqu.A; acqu measures with A, so A is used",
+                    stacklevel=2,
+                )
+        if name not in self._conversions or not torch.equal(self._conversions[name][0], checksum):
+            self._conversions[name] = (checksum, self._convert_matrix(name, matrix.detach()))
+        return self._conversions[name][1]
 
     def embed_masked_pixels(self, rows: Tensor) -> Tensor:
         """Extend rows over the pixels of a free-form mask with zeros, to the whole image."""
         if self.mask_indices is None:
             return rows
         images = rows.new_zeros(len(rows), math.prod(self.shape))
-        return images.index_add_(1, self.mask_indices, rows)
+        return images.index_add_(1, self.mask_indices.to(rows.device), rows)
 
     def to_spyrit_layout(self, images: Tensor, leading_shape: tuple[int, ...]) -> Tensor:
         """Reshape the solver's images to SPyRiT's, with zeros outside a free-form mask."""
@@ -178,21 +208,21 @@ class OperatorLayout:
         Raises:
             ValueError: If ``shape`` does not fit the operator.
         """
-        count = self.patterns.count
-        readings_layouts = {count: "single"}
-        if self.is_split:
-            readings_layouts = {2 * count: "pairs", count: "differences"}
-        if not shape or shape[-1] not in readings_layouts or 0 in shape:
-            expected = " or ".join(f"(..., {length})" for length in readings_layouts)
+        is_paired = shape[-1:] == (2 * self.acqu.M,)
+        patterns = self.get_patterns(is_paired=is_paired)
+        count = patterns.count
+        if shape[-1:] not in ((count,), (2 * count,)) or 0 in shape:
             raise ValueError(
                 f"measurements have shape {tuple(shape)}; "
-                f"expected {expected} for M={count} patterns"
+                f"expected (..., {count}) or (..., {2 * count}) for M={count} patterns"
             )
+        unpaired_layout = "differences" if self.is_split else "single"
+        readings_layout = unpaired_layout if shape[-1] == count else "pairs"
         leading_shape = tuple(shape[:-1])
-        readings_layout = readings_layouts[shape[-1]]
         if not (join_lines and self._is_line_scan(len(shape))):
-            return BatchLayout(self, self.patterns, readings_layout, leading_shape, leading_shape)
-        patterns = LinePatterns(self._line_patterns, leading_shape[-1])
+            return BatchLayout(self, patterns, readings_layout, leading_shape, leading_shape)
+        line_patterns = patterns if readings_layout == "single" else _find_walsh_patterns(patterns)
+        patterns = LinePatterns(line_patterns, leading_shape[-1])
         return BatchLayout(self, patterns, readings_layout, leading_shape, leading_shape[:-1])
 
     def describe_images(self, images: Tensor) -> "BatchLayout":
@@ -210,7 +240,8 @@ class OperatorLayout:
                 f"images have shape {tuple(images.shape)}; "
                 f"expected sizes {self.shape} at axes {self.axes}"
             )
-        return self.describe_batch((*shape[:-axis_count], self.patterns.count), join_lines=True)
+        count = self.get_patterns().count
+        return self.describe_batch((*shape[:-axis_count], count), join_lines=True)
 
     def _is_line_scan(self, axis_count: int) -> bool:
         """Check whether a 1-D operator has measured a spatial axis of ``(B, C, H, W)`` images."""
@@ -218,12 +249,6 @@ class OperatorLayout:
             return False
         measured_axis = self.axes[0] % axis_count
         return measured_axis >= axis_count - _SPATIAL_AXIS_COUNT
-
-    @cached_property
-    def _line_patterns(self) -> Patterns:
-        """The patterns of one line, as Walsh functions if possible, which enables fast paths."""
-        walsh_patterns = _find_walsh_patterns(self.patterns) if self.is_split else None
-        return walsh_patterns or self.patterns
 
 
 @dataclass(frozen=True)
@@ -243,6 +268,13 @@ class BatchLayout:
     readings_layout: str
     leading_shape: tuple[int, ...]
     batch_shape: tuple[int, ...]
+
+    @cached_property
+    def cache(self) -> OperatorCache:
+        """The cache of :attr:`patterns`, whose step passes gradients on to trainable ones."""
+        cache = get_operator_cache(self.patterns)
+        track_pattern_gradients(cache.step, self.patterns)
+        return cache
 
     def flatten_scans(self, values: Tensor) -> Tensor:
         """Reshape a tensor with the leading shape of the measurements to one row per scan."""

@@ -8,10 +8,9 @@ from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
 from spyrit_deepem.calibration.sampling_mask import infer_sampling_mask
 from spyrit_deepem.networks.checkpoint import load_model
 from spyrit_deepem.networks.model import Model
-from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.pipeline import PipelineOptions, run_pipeline
-from spyrit_deepem.solvers.cache import get_operator_cache
+from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.spyrit.layout import OperatorLayout
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.tensors import pad_to_powers_of_two
@@ -61,18 +60,17 @@ class PretrainedDenoiser(nn.Module):
         self.to(device)
         self.eval()
 
-    def _reconstruct_images(self, images: Tensor, patterns: Patterns) -> Tensor:
-        self.model.check_operator(patterns)
-        readings = Readings(patterns.measure(images), "differences")
-        cache = get_operator_cache(patterns)
+    def _reconstruct_images(self, images: Tensor, cache: OperatorCache) -> Tensor:
+        self.model.check_operator(cache.operator)
+        readings = Readings(cache.operator.measure(images), "differences", is_nonnegative=False)
         return run_pipeline(readings, cache, self.model, _PIPELINE_OPTIONS).image
 
     def _denoise_with_inferred_patterns(self, x: Tensor) -> Tensor:
         height, width = x.shape[-2:]
         planes = pad_to_powers_of_two(x.reshape(-1, height, width))
-        indices = infer_sampling_mask(planes).flatten().nonzero()[:, 0]
-        patterns = HadamardPatterns(planes.shape[1:], order=indices.cpu())
-        denoised_planes = self._reconstruct_images(planes, patterns)
+        indices = infer_sampling_mask(planes.cpu()).flatten().nonzero()[:, 0]
+        patterns = HadamardPatterns(planes.shape[1:], order=indices)
+        denoised_planes = self._reconstruct_images(planes, get_operator_cache(patterns))
         return denoised_planes[:, :height, :width].reshape(x.shape)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -89,7 +87,7 @@ class PretrainedDenoiser(nn.Module):
         """
         if self._layout is not None:
             batch = self._layout.describe_images(x)
-            images = self._reconstruct_images(batch.from_denoiser_layout(x), batch.patterns)
+            images = self._reconstruct_images(batch.from_denoiser_layout(x), batch.cache)
             return batch.to_spyrit_layout(images)
         if x.ndim < 2 or x.numel() == 0:
             raise ValueError(f"x has shape {tuple(x.shape)}; expected images (..., H, W)")

@@ -5,6 +5,7 @@ import math
 import torch
 from spyrit.core import noise
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.operators.base import clamp_round_off
@@ -24,6 +25,7 @@ class PoissonRange(noise.Poisson):
         mu: The dark level.
         sigma: The standard deviation of the read noise.
         seed: The seed of a private random number generator; by default, torch's global one is used.
+            A ``DataLoader`` worker adds its own seed, which differs in every worker and epoch.
 
     Attributes:
         alpha: The most recent draw, of shape ``(B, 1, ..., 1)``; or the given number.
@@ -58,12 +60,16 @@ class PoissonRange(noise.Poisson):
         self.mu = mu
         self.sigma = sigma
         self.seed = seed
-        self._generators: dict[torch.device, torch.Generator] = {}
+        self._generators: dict[tuple[torch.device, int], torch.Generator] = {}
 
     def _get_generator(self, device: torch.device) -> torch.Generator | None:
-        if self.seed is not None and device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(self.seed)
-        return self._generators.get(device)
+        if self.seed is None:
+            return None
+        worker = get_worker_info()
+        seed = self.seed if worker is None else (self.seed + worker.seed) % 2**64
+        if (device, seed) not in self._generators:
+            self._generators[device, seed] = torch.Generator(device).manual_seed(seed)
+        return self._generators[device, seed]
 
     def forward(self, z: Tensor) -> Tensor:
         """Draw new light levels, and noisy counts.

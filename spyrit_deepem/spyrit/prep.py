@@ -1,5 +1,6 @@
 """Preprocessing for a real detector, and the meaning of SPyRiT's preprocessing classes."""
 
+import math
 from typing import cast
 
 import torch
@@ -8,18 +9,19 @@ from torch import Tensor, nn
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.pipeline import calibrate
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
-from spyrit_deepem.solvers.cache import get_operator_cache
+from spyrit_deepem.pipeline import PipelineOptions, calibrate_batch
 from spyrit_deepem.spyrit.layout import BatchLayout, OperatorLayout
 from spyrit_deepem.spyrit.noise import PoissonRange
 from spyrit_deepem.spyrit.readings import broadcast_alpha, build_readings, convert_noise_model
+from spyrit_deepem.utils.reporting import warn_about_faults
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor
 
 # These are compared by exact type, because a user's subclass may compute anything.
 _UNSCALED_CLASSES = (prep.Identity, prep.Unsplit, nn.Identity)
 _SCALED_CLASSES = (prep.Rescale, prep.UnsplitRescale)
 _ESTIMATING_CLASSES = (prep.RescaleEstim, prep.UnsplitRescaleEstim)
+_UNSPLITTING_CLASSES = (prep.Unsplit, prep.UnsplitRescale, prep.UnsplitRescaleEstim)
 #: A difference has the dark level and the read noise of both of its readings.
 _READINGS_PER_PAIR = 2
 
@@ -31,6 +33,18 @@ def _append_reading_axis(detector: Detector) -> Detector:
     return Detector(*expanded_fields)
 
 
+def estimate_unit(measurements: Measurements, batch: BatchLayout) -> Tensor:
+    """Estimate the ``(B, 1)`` counts per white pixel of each scan; an image's lines share one."""
+    shape = (*batch.leading_shape, measurements.values.numel() // math.prod(batch.leading_shape))
+    images = batch.operator_layout.describe_batch(shape, join_lines=True)
+    if images.batch_shape != batch.batch_shape:
+        values = images.flatten_scans(measurements.values)
+        variance = images.flatten_scans(measurements.variance.expand_as(measurements.values))
+        measurements = Measurements.from_values(values, variance, images.patterns)
+    unit = images.cache.step.estimate_white_level(measurements)
+    return unit.repeat_interleave(math.prod(batch.batch_shape) // len(unit), 0)
+
+
 class UnsplitCalibrate(prep.UnsplitRescale):
     r"""Preprocess split counts of a detector with a gain, a dark level and read noise.
 
@@ -38,7 +52,9 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         v = \frac{g\,(y_+ + y_- - 2\mu) + 2\sigma^2}{(g \alpha)^2}
 
     ``gain``, ``dark`` and ``read_std`` broadcast against the counts without their last axis, so
-    they may have one value per channel, or per row of a line scan.
+    they may have one value per channel, or per row of a line scan. If ``alpha`` or ``gain`` is
+    None, :math:`m` and :math:`v` are those of the calibrated scan, and :math:`v` is infinite where
+    a reading is missing or corrupt.
 
     Args:
         alpha: :math:`\alpha`: a number; a :class:`PoissonRange`, to follow its draws; or None if
@@ -48,6 +64,7 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         dark: :math:`\mu`, the reading without light.
         read_std: :math:`\sigma`, the standard deviation of that reading.
         meas_op: The operator. It is required if ``alpha`` or ``gain`` is None.
+        corrections: Whether that calibration corrects the faults that a scan reveals.
 
     Raises:
         ValueError: If ``meas_op`` is required and missing, or the detector is invalid.
@@ -66,37 +83,53 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         read_std: RealArray = 0.0,
         *,
         meas_op: meas.Linear | None = None,
+        corrections: bool = True,
     ) -> None:
         super().__init__(alpha)
         if meas_op is None and (alpha is None or gain is None):
             raise ValueError("meas_op is required to estimate alpha=None or gain=None from a scan")
         self._layout = None if meas_op is None else OperatorLayout(meas_op)
+        self.corrections = corrections
         self.detector = None
         if gain is not None:
             self.detector = _append_reading_axis(Detector(gain, dark, read_std))
-
-    def _calibrate_counts(self, y: Tensor) -> tuple[Measurements, BatchLayout]:
-        assert self._layout is not None
-        batch = self._layout.describe_batch(y.shape, join_lines=True)
-        readings = build_readings(y, batch, self.detector)
-        calibration = calibrate(readings, get_operator_cache(batch.patterns), CalibrationOptions())
-        return calibration.measurements, batch
 
     def _broadcast_detector(self, y: Tensor) -> Detector[Tensor]:
         assert self.detector is not None
         return self.detector.broadcast_to_rows((*y.shape[:-1], 1), y)
 
-    def compute_unit(self, y: Tensor) -> Tensor:
-        """Compute the counts per white pixel, of shape ``(..., 1)``, for counts ``y``."""
+    def get_declared_unit(self, y: Tensor) -> Tensor | None:
+        """Return the ``(..., 1)`` counts per white pixel for counts ``y``; None without ``alpha``."""
         if self.alpha is None:
-            measurements, batch = self._calibrate_counts(y)
-            white_level = get_operator_cache(batch.patterns).step.estimate_white_level(measurements)
-            return broadcast_alpha(batch.unflatten_scans(white_level), y)
+            return None
         light_level = self.alpha.alpha if isinstance(self.alpha, nn.Module) else self.alpha
         alpha = broadcast_alpha(cast(RealArray, light_level), y)
         if self.detector is None:
             return alpha
         return alpha * self._broadcast_detector(y).gain.view_as(alpha)
+
+    def _convert_counts(self, y: RealArray) -> tuple[Tensor, Tensor]:
+        """Compute :math:`m` and :math:`v`, with at most one calibration."""
+        counts = to_floating_tensor(y, torch.float32)
+        unit = self.get_declared_unit(counts)
+        if unit is not None and self.detector is not None:
+            sums = prep.Unsplit.forward(counts, mode="add")
+            rows = sums.reshape(-1, sums.shape[-1])
+            variance = self._broadcast_detector(counts).compute_variance(rows, _READINGS_PER_PAIR)
+            return prep.Unsplit.forward(counts) / unit, variance.view(sums.shape) / unit.square()
+        assert self._layout is not None
+        batch = self._layout.describe_batch(counts.shape, join_lines=True)
+        readings = build_readings(counts, batch, self.detector, unit)
+        options = PipelineOptions(CalibrationOptions(corrections=self.corrections))
+        calibration = calibrate_batch(readings, batch.cache, options)
+        warn_about_faults(self, calibration.diagnostics)
+        measurements = calibration.measurements
+        if unit is None:
+            measurements = measurements.divide_by(estimate_unit(measurements, batch))
+        flat_values = measurements.mean * batch.patterns.get_flat_response(counts)
+        values = measurements.values.where(measurements.variance.isfinite(), flat_values)
+        shape = (*batch.leading_shape, -1)
+        return values.reshape(shape), measurements.variance.expand_as(values).reshape(shape)
 
     def forward(self, y: RealArray) -> Tensor:
         """Compute the differences :math:`m` of an image in [0, 1].
@@ -107,9 +140,7 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         Returns:
             Differences of shape ``(..., M)``.
         """
-        counts = to_floating_tensor(y, torch.float32)
-        differences: Tensor = prep.Unsplit.forward(counts)
-        return differences / self.compute_unit(counts)
+        return self._convert_counts(y)[0]
 
     def sigma(self, y: RealArray) -> Tensor:
         """Compute the variance :math:`v` of the differences.
@@ -120,15 +151,7 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         Returns:
             Variances of shape ``(..., M)``.
         """
-        counts = to_floating_tensor(y, torch.float32)
-        sums = prep.Unsplit.forward(counts, mode="add")
-        if self.detector is None:
-            measurements, _ = self._calibrate_counts(counts)
-            variance = measurements.variance.expand_as(measurements.values)
-        else:
-            rows = sums.reshape(-1, sums.shape[-1])
-            variance = self._broadcast_detector(counts).compute_variance(rows, _READINGS_PER_PAIR)
-        return variance.reshape(sums.shape) / self.compute_unit(counts).square()
+        return self._convert_counts(y)[1]
 
 
 def _estimate_alpha(preprocessing: prep.RescaleEstim, y: Tensor, batch: BatchLayout) -> Tensor:
@@ -140,25 +163,23 @@ def _estimate_alpha(preprocessing: prep.RescaleEstim, y: Tensor, batch: BatchLay
     return batch.unflatten_scans(levels.where(levels > 0, 1))
 
 
-def interpret_preprocessing(
-    y: Tensor, batch: BatchLayout, preprocessing: nn.Module, noise_model: nn.Module
-) -> Readings:
+def interpret_preprocessing(y: Tensor, batch: BatchLayout, preprocessing: nn.Module) -> Readings:
     """Convert raw measurements to readings in the units that ``preprocessing`` produces.
 
     Args:
         y: The raw measurements.
         batch: Their layout.
         preprocessing: The ``prep`` of a network.
-        noise_model: The noise model of its operator.
 
     Returns:
-        The readings of the B scans of ``batch``.
+        The readings of the B scans of ``batch``; in counts if ``UnsplitCalibrate`` has no α.
 
     Raises:
         TypeError: If ``preprocessing`` is of a user's class without a ``sigma`` method.
+        ValueError: If ``y`` holds pairs, but neither the operator nor ``preprocessing`` is split.
     """
     if isinstance(preprocessing, UnsplitCalibrate):
-        return build_readings(y, batch, preprocessing.detector, preprocessing.compute_unit(y))
+        return build_readings(y, batch, preprocessing.detector, preprocessing.get_declared_unit(y))
     preprocessing_class = type(preprocessing)
     if preprocessing_class in _UNSCALED_CLASSES:
         unit = None
@@ -176,4 +197,11 @@ def interpret_preprocessing(
             f"prep is a {preprocessing_class.__name__}; expected a class of spyrit.core.prep, "
             "or a module whose sigma(y) returns the variance"
         )
-    return build_readings(y, batch, convert_noise_model(noise_model), unit)
+    layout = batch.operator_layout
+    expects_pairs = layout.is_split or preprocessing_class in _UNSPLITTING_CLASSES
+    if batch.readings_layout == "pairs" and not expects_pairs:
+        raise ValueError(
+            f"measurements have shape {tuple(y.shape)}, with two readings per pattern; "
+            f"expected a prep that unsplits them, got {preprocessing_class.__name__}"
+        )
+    return build_readings(y, batch, convert_noise_model(layout.acqu.noise_model), unit)

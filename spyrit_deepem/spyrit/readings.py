@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.calibration.readings import Readings
 from spyrit_deepem.spyrit.layout import BatchLayout
+from spyrit_deepem.spyrit.trainable import get_differential
 from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
 
 #: The base classes of all of SPyRiT's noise models.
 NOISE_CLASSES = (noise.Gaussian, noise.Poisson, noise.PoissonGaussian)
+#: The variance of a reading without light or read noise, whose logarithm must be finite.
+_MIN_VARIANCE = 1e-12
 #: Validating a detector costs as much as the data step of one image, so recent ones are reused.
 _get_scalar_detector = lru_cache(maxsize=8)(Detector)
 
@@ -34,6 +37,17 @@ def convert_noise_model(noise_model: nn.Module) -> Detector | None:
     if not _are_scalars(gain, dark, read_std):
         return Detector(gain, dark, read_std)
     return _get_scalar_detector(gain, dark, read_std) if gain or read_std else None
+
+
+def reparameterize_noise(y: Tensor, light: Tensor, noise_model: nn.Module) -> Tensor:
+    """Give noisy counts ``y`` the gradient of ``mean + std · ε``, for noiseless values ``light``."""
+    if not isinstance(noise_model, NOISE_CLASSES):
+        return y
+    gain, dark, read_std = (getattr(noise_model, name, 0.0) for name in ("g", "mu", "sigma"))
+    signal = getattr(noise_model, "g", 1.0) * getattr(noise_model, "alpha", 1.0) * light
+    variance = (gain * signal + read_std**2).clamp_min(_MIN_VARIANCE)
+    residual = (y - dark - signal).detach()
+    return y.detach() + get_differential(signal + residual * variance.log() / 2)
 
 
 def broadcast_alpha(alpha: RealArray, y: Tensor) -> Tensor:
@@ -89,7 +103,8 @@ def build_readings(
         unit: ``(..., 1)``: the counts per pixel of a white image; None keeps counts.
 
     Returns:
-        The readings of the B scans of ``batch``.
+        The readings of the B scans of ``batch``. Their images may be negative unless ``detector``
+        or the operator's noise model counts photons.
     """
     counts = batch.flatten_scans(y)
     is_uniform = detector is None or _are_scalars(detector.gain, detector.dark, detector.read_std)
@@ -103,5 +118,8 @@ def build_readings(
         scan_detector = detector.broadcast_to_rows(batch.batch_shape, y)
     else:
         scan_detector = None
-    readings = Readings(counts, batch.readings_layout, scan_detector)
+    noise_model = batch.operator_layout.acqu.noise_model
+    has_gain = detector is not None and (not _are_scalars(detector.gain) or bool(detector.gain))
+    counts_photons = has_gain or isinstance(noise_model, noise.Poisson | noise.PoissonGaussian)
+    readings = Readings(counts, batch.readings_layout, scan_detector, is_nonnegative=counts_photons)
     return readings if unit is None else replace(readings, unit=scan_unit, is_normalized=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -14,14 +15,22 @@ from spyrit_deepem.networks.checkpoint import load_model
 from spyrit_deepem.networks.denoisers import DenoiserLike, list_denoisers, to_module
 from spyrit_deepem.networks.linear import LinearModel
 from spyrit_deepem.networks.model import Model
-from spyrit_deepem.pipeline import PipelineOptions, PipelineOutput, run_pipeline
-from spyrit_deepem.solvers.cache import get_operator_cache
+from spyrit_deepem.operators.base import Operator
+from spyrit_deepem.pipeline import (
+    PipelineOptions,
+    PipelineOutput,
+    calibrate_batch,
+    reconstruct_calibration,
+    run_pipeline,
+)
 from spyrit_deepem.solvers.priors import Prior
 from spyrit_deepem.spyrit.inverse import BayesianCompletion
 from spyrit_deepem.spyrit.layout import BatchLayout, OperatorLayout
-from spyrit_deepem.spyrit.prep import UnsplitCalibrate, interpret_preprocessing
+from spyrit_deepem.spyrit.prep import UnsplitCalibrate, estimate_unit, interpret_preprocessing
 from spyrit_deepem.spyrit.state import StateDict, check_operator_state
+from spyrit_deepem.spyrit.readings import reparameterize_noise
 from spyrit_deepem.utils.files import PathLike
+from spyrit_deepem.utils.reporting import warn_about_faults
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor
 
 
@@ -113,7 +122,7 @@ class DeepEMNet(recon.DCNet):
         self.iterations = iterations
         self.joint = joint
         self.corrections = corrections
-        self._check_denoiser()
+        self._check_denoiser(tikho.first_step.operator)
         self.register_load_state_dict_pre_hook(_check_acqu_state)
 
     @classmethod
@@ -172,25 +181,27 @@ class DeepEMNet(recon.DCNet):
         else:
             super().__setattr__(name, value)
 
+    @torch.no_grad()
     def _replace_operator(self, acqu: meas.Linear) -> None:
         layout = OperatorLayout(acqu)
-        if layout.patterns != self.tikho.layout.patterns:
+        patterns, expected_patterns = layout.get_patterns(), self.tikho.layout.get_patterns()
+        if patterns != expected_patterns:
             raise ValueError(
-                f"acqu has {layout.patterns!r}; expected {self.tikho.layout.patterns!r}; "
+                f"acqu has {patterns!r}; expected {expected_patterns!r}; "
                 "build another network for new patterns"
             )
         self.acqu_modules.acqu = acqu
         self.tikho.meas_op = acqu
         self.tikho.layout = layout
 
-    def _check_denoiser(self) -> None:
+    def _check_denoiser(self, patterns: Operator) -> None:
         """Reject the settings that ``denoi`` would ignore."""
         if not isinstance(self.denoi, Model):
             list_denoisers(self.denoi, self.iterations)
             if self.joint:
                 raise ValueError("joint=True requires a model from DeepEMNet.pretrained")
             return
-        self.denoi.check_operator(self.tikho.layout.patterns)
+        self.denoi.check_operator(patterns)
         if self.iterations != 1 or not self.tikho.has_default_settings:
             raise ValueError(
                 f"denoi is a {self.denoi.kind!r} model with its own data steps; sigma, iterations, "
@@ -198,7 +209,7 @@ class DeepEMNet(recon.DCNet):
             )
 
     def _build_model(self, batch: BatchLayout, denoise: bool) -> Model:
-        self._check_denoiser()
+        self._check_denoiser(batch.patterns)
         if isinstance(self.denoi, Model):
             return self.denoi if denoise else LinearModel()
         denoisers = list_denoisers(self.denoi, self.iterations) if denoise else [nn.Identity()]
@@ -221,9 +232,9 @@ class DeepEMNet(recon.DCNet):
     ) -> tuple[PipelineOutput, BatchLayout]:
         counts = to_floating_tensor(y, self.acqu.dtype)
         batch = self.tikho.describe_batch(counts.shape)
-        readings = interpret_preprocessing(counts, batch, self.prep, self.acqu.noise_model)
+        readings = interpret_preprocessing(counts, batch, self.prep)
         calibration = CalibrationOptions(
-            corrections=self.corrections,
+            corrections=self.corrections and getattr(self.prep, "corrections", True),
             face_value=self._follows_dcnet(readings),
             pool_variance=self.tikho.pool_variance,
         )
@@ -232,11 +243,27 @@ class DeepEMNet(recon.DCNet):
             calibration, math.prod(channel_shape), joint=self.joint, uncertainty=uncertainty
         )
         model = self._build_model(batch, denoise)
-        cache = get_operator_cache(batch.patterns)
-        return run_pipeline(readings, cache, model, options), batch
+        if not (isinstance(self.prep, UnsplitCalibrate) and self.prep.alpha is None):
+            return run_pipeline(readings, batch.cache, model, options), batch
+        calibrated = calibrate_batch(readings, batch.cache, options)
+        unit = estimate_unit(calibrated.measurements, batch)
+        measurements = replace(calibrated.measurements, white_level=unit).divide_by(unit)
+        calibrated = replace(calibrated, measurements=measurements)
+        return reconstruct_calibration(calibrated, batch.cache, model, options), batch
+
+    def acquire(self, x: Tensor) -> Tensor:
+        """Simulate the measurements of images ``x``.
+
+        SPyRiT's noise models block gradients. These measurements have the gradient of their mean
+        and of their standard deviation, so that the patterns can be trained.
+        """
+        y: Tensor = self.acqu_modules(x)
+        if not y.requires_grad:
+            return y
+        return reparameterize_noise(y, self.acqu.measure(x), self.acqu.noise_model)
 
     def reconstruct(self, y: RealArray) -> Tensor:
-        """Reconstruct images.
+        """Reconstruct images, and warn once about each kind of fault that calibration finds.
 
         Args:
             y: Raw measurements of shape ``(..., 2M)``, or ``(..., M)`` if they are not split.
@@ -248,6 +275,7 @@ class DeepEMNet(recon.DCNet):
             ValueError: If ``y`` does not fit the operator, or has no usable measurement.
         """
         output, batch = self._run_pipeline(y)
+        warn_about_faults(self, output.diagnostics)
         return batch.to_spyrit_layout(output.image)
 
     def reconstruct_pinv(self, y: RealArray) -> Tensor:
@@ -260,6 +288,7 @@ class DeepEMNet(recon.DCNet):
             The linear estimate of the images.
         """
         output, batch = self._run_pipeline(y, denoise=False)
+        warn_about_faults(self, output.diagnostics)
         return batch.to_spyrit_layout(output.image)
 
     def reconstruct_with_details(self, y: RealArray, *, uncertainty: bool = True) -> PipelineOutput:

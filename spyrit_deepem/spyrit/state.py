@@ -1,25 +1,24 @@
-"""The state-dict hooks that store a data step, and check that it belongs to the operator."""
+"""The entries of a data step in a state dict, and the check that they belong to the operator."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from spyrit_deepem.networks.stored_names import rename_stored_key
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.adaptive import AdaptiveStep, build_data_step
 from spyrit_deepem.solvers.learned_steps import LearnedDiagonalStep
-from spyrit_deepem.solvers.priors import MeasuredPrior, Prior, StationaryPrior
-from spyrit_deepem.solvers.steps import DataStep
+from spyrit_deepem.solvers.priors import DensePrior, MeasuredPrior, Prior, StationaryPrior
+from spyrit_deepem.solvers.steps import DataStep, Step
+from spyrit_deepem.spyrit.layout import OperatorLayout
 from spyrit_deepem.spyrit.priors import convert_prior_mean
 from spyrit_deepem.utils.formats import FORMAT_VERSIONS, check_format_version
 from spyrit_deepem.utils.tensors import generate_fixed_signs
-
-if TYPE_CHECKING:
-    from spyrit_deepem.spyrit.inverse import BayesianCompletion
 
 StateDict = dict[str, Tensor]
 
@@ -44,6 +43,27 @@ _OPERATOR_TOLERANCE = 1e-5
 _REPORTED_INDEX_COUNT = 6
 
 
+@dataclass(frozen=True)
+class StepSettings:
+    """The attributes of a ``BayesianCompletion`` that loading replaces."""
+
+    first_step: Step
+    prior_mean: Tensor | None
+    pool_variance: bool | None
+
+
+def build_learned_step(layout: OperatorLayout) -> LearnedDiagonalStep:
+    """Build an uninitialised trainable step, with the device and dtype of the operator.
+
+    Raises:
+        ValueError: If the operator is not a ``HadamSplit2d``.
+    """
+    patterns, acqu = layout.get_patterns(), layout.acqu
+    if not isinstance(patterns, HadamardPatterns):
+        raise ValueError(f"a learned data step requires a HadamSplit2d, got {type(acqu).__name__}")
+    return LearnedDiagonalStep(patterns).to(acqu.device, acqu.dtype)
+
+
 @contextmanager
 def _report_load_errors() -> Iterator[None]:
     """Repeat a ``ValueError`` as a warning, because SPyRiT's ``load_net`` discards exceptions."""
@@ -62,14 +82,13 @@ def _is_close(stored_values: Tensor, current_values: Tensor) -> bool:
 
 
 def _get_indices(patterns: Patterns) -> Tensor:
-    basis = patterns.walsh_basis
-    return torch.empty(0, dtype=torch.long) if basis is None else basis.indices
+    return patterns.indices if isinstance(patterns, HadamardPatterns) else torch.arange(0)
 
 
 def _compute_fingerprint(patterns: Patterns) -> Tensor:
     """Measure a fixed probe. SPyRiT's own state omits masks, orders and float64 matrices."""
     probe = generate_fixed_signs(patterns.shape, torch.empty(0, dtype=torch.float64))
-    return patterns.measure(probe)
+    return patterns.measure(probe).detach()
 
 
 def check_operator_state(acqu: nn.Module, state_dict: StateDict, prefix: str) -> None:
@@ -83,6 +102,9 @@ def check_operator_state(acqu: nn.Module, state_dict: StateDict, prefix: str) ->
     Raises:
         ValueError: If an entry below ``prefix`` differs from the parameter of that name.
     """
+    if any(matrix.requires_grad for matrix in acqu.parameters()):
+        # Trainable patterns are weights like any others.
+        return
     with _report_load_errors():
         for name, matrix in acqu.named_parameters(recurse=False):
             stored_matrix = state_dict.get(prefix + name)
@@ -90,42 +112,31 @@ def check_operator_state(acqu: nn.Module, state_dict: StateDict, prefix: str) ->
                 raise ValueError(
                     f"the state dict is for other patterns: its {prefix + name} of shape "
                     f"{tuple(stored_matrix.shape)} differs from that of the {type(acqu).__name__}"
+                    f"; to load learned patterns, call acqu.{name}.requires_grad_() first"
                 )
 
 
-def save_data_step(
-    module: "BayesianCompletion", state_dict: StateDict, prefix: str, *_: object
-) -> None:
-    """Add the settings, the prior and the identity of the patterns, as a state-dict post-hook.
-
-    Args:
-        module: The module that is being saved.
-        state_dict: Receives the entries.
-        prefix: The prefix of the keys of ``module``.
-        *_: The other arguments of the hook, which are unused.
-    """
-    step = module.first_step
-    # A user's prior stays bound to the H_dyn that it was applied to.
-    patterns = module.layout.patterns if module.uses_builtin_prior else step.operator
-    assert isinstance(patterns, Patterns)
+def encode_data_step(settings: StepSettings, patterns: Patterns) -> StateDict:
+    """Return the entries for the settings, the prior and the identity of the patterns."""
+    step = settings.first_step
     # A learned step has no solver, so it stores the defaults.
     solver_settings = [_SOLVERS.index("exact"), 1]
     if isinstance(step, DataStep):
         solver_settings = [_SOLVERS.index(step.solver), step.taylor_order]
-    pooling_index = _POOLING_MODES.index(module.pool_variance)
+    pooling_index = _POOLING_MODES.index(settings.pool_variance)
     entries = {
         "settings": torch.tensor([FORMAT_VERSIONS[_FORMAT_NAME], pooling_index, *solver_settings]),
         "indices": _get_indices(patterns),
-        "prior_mean": torch.empty(0) if module.prior_mean is None else module.prior_mean,
+        "prior_mean": torch.empty(0) if settings.prior_mean is None else settings.prior_mean,
     }
-    if patterns.walsh_basis is None:
+    if len(entries["indices"]) == 0:
         entries["operator_fingerprint"] = _compute_fingerprint(patterns)
     if isinstance(step, DataStep) and not isinstance(step, AdaptiveStep):
         if isinstance(step.prior, StationaryPrior):
             entries["spectrum"] = step.prior.spectrum
         else:
-            entries["cross_covariance"] = step.prior.cross_covariance(patterns)
-    state_dict.update({prefix + name: value for name, value in entries.items()})
+            entries["cross_covariance"] = step.prior.cross_covariance(patterns).detach()
+    return entries
 
 
 def _check_patterns(entries: StateDict, patterns: Patterns) -> None:
@@ -144,14 +155,19 @@ def _check_patterns(entries: StateDict, patterns: Patterns) -> None:
         )
 
 
-def _read_prior(entries: StateDict, patterns: Patterns) -> Prior | None:
+def _read_prior(entries: StateDict, patterns: Patterns, current_step: Step) -> Prior | None:
     if "spectrum" in entries:
         return StationaryPrior(entries["spectrum"])
     if "cross_covariance" not in entries:
         return None
     prior = MeasuredPrior(entries["cross_covariance"])
     # Requesting the cross-covariance for these patterns validates its shape.
-    prior.cross_covariance(patterns)
+    cross_covariance = prior.cross_covariance(patterns)
+    # The whole covariance is not stored, but further training of the patterns requires it.
+    current_prior = getattr(current_step, "prior", None)
+    if isinstance(current_prior, DensePrior):
+        is_equal = _is_close(cross_covariance, current_prior.cross_covariance(patterns))
+        return current_prior if is_equal else prior
     return prior
 
 
@@ -167,22 +183,22 @@ def _read_settings(entries: StateDict) -> tuple[bool | None, str, int]:
     return _POOLING_MODES[pooling_index], _SOLVERS[solver_index], taylor_order
 
 
-def _restore_step(module: "BayesianCompletion", entries: StateDict, is_learned: bool) -> None:
-    """Adopt the step that :func:`save_data_step` stored, except for its learned parameters."""
-    patterns = module.layout.patterns
+def _decode_step(
+    entries: StateDict, layout: OperatorLayout, step: Step, is_learned: bool
+) -> StepSettings:
+    """Invert :func:`encode_data_step`; ``step`` is the current one."""
+    patterns = layout.get_patterns()
     pool_variance, solver, taylor_order = _read_settings(entries)
     for name in ("indices", "prior_mean"):
         if name not in entries:
             raise ValueError(f"the state dict has the settings of a data step, but not its {name}")
     _check_patterns(entries, patterns)
     if not is_learned:
-        prior = _read_prior(entries, patterns)
-        module.first_step = build_data_step(patterns, prior, solver, taylor_order)
-    elif not isinstance(module.first_step, LearnedDiagonalStep):
-        module.first_step = module.build_learned_step().requires_grad_(False)
+        step = build_data_step(patterns, _read_prior(entries, patterns, step), solver, taylor_order)
+    elif not isinstance(step, LearnedDiagonalStep):
+        step = build_learned_step(layout).requires_grad_(False)
     prior_mean = entries["prior_mean"] if entries["prior_mean"].numel() else None
-    module.prior_mean = convert_prior_mean(prior_mean, patterns.shape)
-    module.pool_variance = pool_variance
+    return StepSettings(step, convert_prior_mean(prior_mean, patterns.shape), pool_variance)
 
 
 def _check_entry_shape(entries: StateDict, name: str, expected_shape: tuple[int, int]) -> None:
@@ -193,51 +209,39 @@ def _check_entry_shape(entries: StateDict, name: str, expected_shape: tuple[int,
         )
 
 
-def _restore_spyrit_step(module: "BayesianCompletion", entries: StateDict) -> StateDict:
-    """Adopt the step of a ``DCNet`` or a ``TikhoNet``, and return its parameters to be loaded."""
-    patterns = module.layout.patterns
-    parameters = {}
-    if "comp" in entries:
-        _check_entry_shape(entries, "comp", (patterns.pixel_count - patterns.count, patterns.count))
-        module.first_step = module.build_learned_step().requires_grad_(False)
-        row_order = module.meas_op.indices[patterns.count :].argsort()
-        completion = entries["comp"]
-        parameters["first_step.completion"] = completion[row_order.to(completion.device)]
-        parameters["first_step.prior_std"] = entries["denoise_weights"]
-    else:
-        _check_entry_shape(entries, "sigma_A_T", (module.layout.column_count, patterns.count))
-        rows = module.layout.embed_masked_pixels(entries["sigma_A_T"].T.cpu())
-        prior = MeasuredPrior(rows.unflatten(1, patterns.shape))
-        module.first_step = DataStep(patterns, prior)
-    module.prior_mean = torch.zeros(())
-    module.pool_variance = False
-    return parameters
+def _decode_spyrit_step(entries: StateDict, layout: OperatorLayout) -> tuple[Step, StateDict]:
+    """Build the step of a ``DCNet`` or a ``TikhoNet``, and the parameters to be loaded into it."""
+    patterns = layout.get_patterns()
+    if "comp" not in entries:
+        _check_entry_shape(entries, "sigma_A_T", (layout.column_count, patterns.count))
+        rows = layout.embed_masked_pixels(entries["sigma_A_T"].T.cpu())
+        return DataStep(patterns, MeasuredPrior(rows.unflatten(1, patterns.shape))), {}
+    _check_entry_shape(entries, "comp", (patterns.pixel_count - patterns.count, patterns.count))
+    step = build_learned_step(layout).requires_grad_(False)
+    row_order = layout.acqu.indices[patterns.count :].argsort()
+    completion = entries["comp"][row_order.to(entries["comp"].device)]
+    return step, {"completion": completion, "prior_std": entries["denoise_weights"]}
 
 
-def load_data_step(
-    module: "BayesianCompletion",
-    state_dict: StateDict,
-    prefix: str,
-    _metadata: object,
-    _strict: bool,
-    missing_keys: list[str],
-    *_: object,
-) -> None:
-    """Replace the data step by the stored one, as a ``load_state_dict`` pre-hook.
+@torch.no_grad()
+def decode_data_step(
+    state_dict: StateDict, prefix: str, layout: OperatorLayout, current_step: Step
+) -> StepSettings | None:
+    """Build the stored data step, and leave only its parameters in the state dict.
 
     Args:
-        module: The module that is being loaded.
-        state_dict: The stored entries. Those that this hook consumes are removed.
-        prefix: The prefix of the keys of ``module``.
-        _metadata: Unused.
-        _strict: Unused.
-        missing_keys: Receives the key of the settings if there is no stored data step.
-        *_: The other arguments of the hook, which are unused.
+        state_dict: The stored entries, of this package, of a ``DCNet`` or of a ``TikhoNet``.
+        prefix: The prefix of the keys of the step.
+        layout: The operator.
+        current_step: The step that the stored one replaces.
+
+    Returns:
+        The settings; None if there is no stored data step.
 
     Raises:
         ValueError: If the state is incomplete, for other patterns, or of an unsupported version.
     """
-    check_operator_state(module.meas_op, state_dict, prefix + "meas_op.")
+    check_operator_state(layout.acqu, state_dict, prefix + "meas_op.")
     stored_keys = [key for key in state_dict if key.startswith(prefix)]
     for key in stored_keys:
         # Only the first component is renamed: deeper ones, as in meas_op, belong to SPyRiT.
@@ -248,9 +252,10 @@ def load_data_step(
     entries = {name: state_dict.pop(prefix + name) for name in names}
     with _report_load_errors():
         if "settings" in entries:
-            _restore_step(module, entries, prefix + "first_step.completion" in state_dict)
-        elif "comp" in entries or "sigma_A_T" in entries:
-            parameters = _restore_spyrit_step(module, entries)
-            state_dict.update({prefix + name: value for name, value in parameters.items()})
-        else:
-            missing_keys.append(prefix + "settings")
+            is_learned = prefix + "first_step.completion" in state_dict
+            return _decode_step(entries, layout, current_step, is_learned)
+        if "comp" not in entries and "sigma_A_T" not in entries:
+            return None
+        step, parameters = _decode_spyrit_step(entries, layout)
+    state_dict.update({f"{prefix}first_step.{name}": value for name, value in parameters.items()})
+    return StepSettings(step, prior_mean=torch.zeros(()), pool_variance=False)

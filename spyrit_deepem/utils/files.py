@@ -1,7 +1,8 @@
 """Atomic file writes that never replace a file unless requested."""
 
 import os
-import tempfile
+import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -50,13 +51,13 @@ def write_atomically(path: PathLike, overwrite: bool) -> Iterator[Path]:
         FileExistsError: If a destination exists and ``overwrite`` is false.
     """
     path = check_output_path(path, overwrite)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as directory:
-        yield Path(directory, path.name)
+    # On Windows, a file would keep the owner-only permissions of a directory from tempfile.
+    directory = path.with_name(f".writing-{uuid.uuid4().hex}")
+    directory.mkdir(parents=True)
+    try:
+        yield directory / path.name
         # The main file moves last, so that it never exists without its sidecar files.
-        source_paths = sorted(
-            Path(directory).iterdir(), key=lambda source: source.name == path.name
-        )
+        source_paths = sorted(directory.iterdir(), key=lambda source: source.name == path.name)
         target_paths = [
             check_output_path(path.with_name(source.name), overwrite) for source in source_paths
         ]
@@ -64,3 +65,5 @@ def write_atomically(path: PathLike, overwrite: bool) -> Iterator[Path]:
             with source.open("rb+") as file:
                 os.fsync(file.fileno())
             source.replace(target)
+    finally:
+        shutil.rmtree(directory)

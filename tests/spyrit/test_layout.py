@@ -205,8 +205,8 @@ def test_dynamic_operator_compensates_the_motion_of_a_video(large_images):
     static_psnr = compute_mean_psnr(net.reconstruct(y)[view], image[view])
     acqu.build_dynamic_forward(motion)
     assert compute_mean_psnr(net.reconstruct(y)[view], image[view]) > static_psnr + 3
-    with pytest.raises(ValueError, match="H_dyn has changed"):
-        net_with_prior.reconstruct(y)
+    new_net = DeepEMNet(acqu, SPLIT_PREP, em.StationaryPrior.natural(32))
+    assert torch.equal(net_with_prior.reconstruct(y), new_net.reconstruct(y))
 
 
 def test_invalid_operators_and_shapes_are_reported(acqu):
