@@ -12,6 +12,7 @@ from spyrit_deepem.operators.transforms import get_cosine_transform
 from spyrit_deepem.solvers.amplitude import DETECTION_FACTOR, get_min_amplitude
 from spyrit_deepem.solvers.systems.base import System, clamp_spectrum
 from spyrit_deepem.utils.tensors import CachedTensor, generate_fixed_signs
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: Each step of Fisher scoring costs three solves.
 _MAX_SCORING_STEP_COUNT = 4
@@ -43,10 +44,14 @@ class PriorProbe:
     def get_image(self, like: Tensor, index: int = 0) -> Tensor:
         """Return the independent draw ``index``, in the dtype and on the device of ``like``."""
         if index not in self._images:
-            std = self._variances.value.sqrt()
-            signs = generate_fixed_signs(self._operator.shape, std, _PROBE_SEED + 2 * index)
-            self._images[index] = CachedTensor(self._cosine.transpose(std * signs))
+            self._images[index] = self._build_image(index)
         return self._images[index].cast_like(like)
+
+    @run_untraced
+    def _build_image(self, index: int) -> CachedTensor:
+        std = self._variances.value.sqrt()
+        signs = generate_fixed_signs(self._operator.shape, std, _PROBE_SEED + 2 * index)
+        return CachedTensor(self._cosine.transpose(std * signs))
 
     def _compute_energy(self, images: Tensor, weights: CachedTensor) -> Tensor:
         energy = self._cosine(images).square() * weights.cast_like(images)

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn.functional import pad
 
+from spyrit_deepem.utils.tracing import run_untraced
+
 #: Real numbers as users pass them: a scalar, a nested sequence, a NumPy array or a tensor.
 RealArray: TypeAlias = ArrayLike | Tensor
 #: The maximum element count of one array: counts, a result, or an array in a file.
@@ -116,9 +118,13 @@ def generate_fixed_signs(shape: tuple[int, ...], like: Tensor, seed: int = 0) ->
         like: A tensor with the required dtype and device.
         seed: Selects one of several independent draws.
     """
+    return _sample_signs(tuple(shape), seed).to(like)
+
+
+@run_untraced
+def _sample_signs(shape: tuple[int, ...], seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    bits = torch.randint(2, shape, generator=generator)
-    return (2 * bits - 1).to(like)
+    return 2 * torch.randint(2, shape, generator=generator) - 1
 
 
 class CachedTensor:
@@ -139,13 +145,15 @@ class CachedTensor:
         key = (other.dtype, other.device)
         copy = self._copies.get(key)
         if copy is None:
-            dtype = other.dtype if self.value.is_floating_point() else self.value.dtype
-            # A copy made in inference mode could not be used for training afterwards.
-            with torch.inference_mode(False):
-                copy = self.value.to(other.device, dtype, copy=self.value.is_inference())
-                copy = copy.contiguous()
-            self._copies[key] = copy
+            copy = self._copies[key] = self._convert_value(*key)
         return copy
+
+    @run_untraced
+    def _convert_value(self, dtype: torch.dtype, device: torch.device) -> Tensor:
+        dtype = dtype if self.value.is_floating_point() else self.value.dtype
+        # A copy made in inference mode could not be used for training afterwards.
+        with torch.inference_mode(False):
+            return self.value.to(device, dtype, copy=self.value.is_inference()).contiguous()
 
     def __getstate__(self) -> dict[str, object]:
         return {"value": self.value, "_copies": {}}
