@@ -17,6 +17,7 @@ from .operators.fourier import FourierPatterns as FourierPatterns
 from .operators.hadamard import HadamardPatterns as HadamardPatterns
 from .operators.line import LinePatterns as LinePatterns
 from .operators.matrix import MatrixPatterns as MatrixPatterns
+from .quantification.regions import RegionMeans as RegionMeans
 from .reconstruction import reconstruct as reconstruct
 from .result import Result as Result
 from .solvers.conjugate_gradients import ConvergenceError as ConvergenceError

@@ -4,25 +4,41 @@ import copy
 import os
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
+from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.calibration.readings import CalibrationOptions, ScanReadings
 from spyrit_deepem.io.priors import load_prior
 from spyrit_deepem.networks.checkpoint import SHIPPED_MODELS, load_model
 from spyrit_deepem.networks.linear import LinearModel
 from spyrit_deepem.networks.model import Model
+from spyrit_deepem.networks.pseudo_inverse import PseudoInverseModel
 from spyrit_deepem.operators.base import Operator
-from spyrit_deepem.pipeline import PipelineOptions, run_pipeline
+from spyrit_deepem.operators.blur import BlurredOperator
+from spyrit_deepem.pipeline import (
+    PipelineOptions,
+    PipelineOutput,
+    calibrate_batch,
+    reconstruct_calibration,
+)
+from spyrit_deepem.quantification.fit import Fit, Images
+from spyrit_deepem.quantification.transforms import parse_endmembers, subtract_dark, unmix_channels
 from spyrit_deepem.result import Result
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.solvers.priors import DensePrior, StationaryPrior
 from spyrit_deepem.utils.files import PathLike
-from spyrit_deepem.utils.tensors import check_array_size, resolve_device
+from spyrit_deepem.utils.tensors import RealArray, check_array_size, resolve_device, to_real_tensor
+
+#: In nm: the round-off of wavelengths that were stored as text, far below a channel's width.
+_WAVELENGTH_TOLERANCE = 0.01
 
 
 @lru_cache(maxsize=8)
@@ -34,6 +50,8 @@ def _prepare_model(model: PathLike | Model, device: torch.device) -> Model:
     """Return the model in evaluation mode on ``device``, without modifying the caller's object."""
     if isinstance(model, str) and model in (*SHIPPED_MODELS, "linear"):
         return _load_built_in_model(model, device)
+    if model == PseudoInverseModel.kind:
+        return PseudoInverseModel()
     if not isinstance(model, Model):
         return load_model(model).to(device)
     is_training = any(layer.training for layer in model.modules())
@@ -65,6 +83,123 @@ def _describe_prior(prior: PathLike | StationaryPrior | DensePrior | None) -> st
     return os.fspath(prior) if isinstance(prior, str | os.PathLike) else type(prior).__name__
 
 
+def _check_reference(name: str, reference: Acquisition, scan: Acquisition) -> None:
+    """Check that the white or the dark scan has the patterns and the channels of ``scan``."""
+    check_scan_type(reference, name)
+    if reference.patterns != scan.patterns:
+        raise ValueError(f"{name} has {reference.patterns!r}; expected {scan.patterns!r}")
+    channel_shape = np.shape(scan.wavelengths)  # type: ignore[arg-type]
+    if reference.batch_shape not in (scan.batch_shape, channel_shape):
+        raise ValueError(
+            f"{name} has the batch shape {reference.batch_shape}; expected that of the scan, "
+            f"{scan.batch_shape}, or that of its channels, {channel_shape}"
+        )
+    wavelengths = [
+        np.zeros(1) if item.wavelengths is None else item.wavelengths for item in (reference, scan)
+    ]
+    difference = np.abs(wavelengths[0] - wavelengths[1]).max()
+    if difference > _WAVELENGTH_TOLERANCE:
+        raise ValueError(f"the wavelengths of {name} differ from the scan's by {difference:g}")
+
+
+def check_scan_type(scan: object, name: str) -> None:
+    """Raise ``TypeError`` unless the parameter ``name`` is an :class:`Acquisition`."""
+    if not isinstance(scan, Acquisition):
+        raise TypeError(f"{name} must be an Acquisition (see read), got {type(scan).__name__}")
+
+
+def build_pipeline_options(scan: Acquisition, joint: bool, corrections: bool) -> PipelineOptions:
+    """Describe the channels and the frames of ``scan`` to the pipeline."""
+    is_spectral = joint and scan.wavelengths is not None
+    return PipelineOptions(
+        CalibrationOptions(corrections=corrections),
+        channel_count=scan.batch_shape[-1] if is_spectral else 1,
+        joint=is_spectral,
+        frame_count=scan.batch_shape[0] if joint and scan.is_video else 1,
+        output_device=torch.device("cpu"),
+    )
+
+
+def _fit_scans(
+    scans: dict[str, Acquisition],
+    spectra: Tensor | None,
+    patterns: Operator,
+    model: Model,
+    options: PipelineOptions,
+    device: torch.device,
+) -> tuple[Fit, PipelineOutput]:
+    """Calibrate the sample and any white and dark scan once each, and reconstruct the first two."""
+    scan = scans["sample"]
+    cache = get_operator_cache(scan.patterns)
+    calibrations = {
+        name: calibrate_batch(ScanReadings(item, device), cache, options)
+        for name, item in scans.items()
+    }
+    calibration = calibrations.pop("sample")
+    reference_diagnostics = tuple(
+        replace(item, description=f"in the {name} scan, {item.description}", indices=(), images=())
+        for name, reference in calibrations.items()
+        for item in reference.diagnostics
+    )
+    calibration = replace(calibration, diagnostics=calibration.diagnostics + reference_diagnostics)
+    dark = calibrations["dark"].measurements if "dark" in scans else None
+
+    def reconstruct_rows(
+        rows: Measurements, spectra: Tensor | None, options: PipelineOptions
+    ) -> tuple[Images, PipelineOutput]:
+        if spectra is not None:
+            rows = unmix_channels(rows, spectra)
+            options = replace(options, joint=False, channel_count=len(spectra))
+        output = reconstruct_calibration(
+            replace(calibration, measurements=rows), cache, model, options
+        )
+        rows = rows.rescale_to_finer_grid(patterns.pixel_count / scan.patterns.pixel_count)
+        return Images(_keep_on_cpu(rows), output.image, output.std), output
+
+    white = None
+    if "white" in scans:
+        white_channels = subtract_dark(calibrations["white"].measurements, dark)
+        lamp = None
+        if spectra is not None:
+            # The illumination is one spectrum times one image, which divides every abundance map.
+            lamp = white_channels.mean.cpu().double().view(-1, spectra.shape[1]).mean(0, True)
+            spectra = spectra * lamp
+        white, _ = reconstruct_rows(white_channels, lamp, replace(options, frame_count=1))
+    channels = subtract_dark(calibration.measurements, dark)
+    sample, output = reconstruct_rows(channels, spectra, options)
+    fit = Fit(
+        patterns=patterns,
+        operator=(options.output_cache or cache).operator,
+        channels=_keep_on_cpu(channels),
+        sample=sample,
+        white=white,
+        dark=None if dark is None else _keep_on_cpu(dark),
+        spectra=spectra,
+        has_flux=scan.patterns.has_redundant_sums and scan.layout in SPLIT_LAYOUTS,
+        is_completed=not isinstance(model, PseudoInverseModel),
+    )
+    return fit, output
+
+
+def _keep_on_cpu(measurements: Measurements) -> Measurements:
+    """Return only the fields of ``measurements`` that a result needs, on the CPU."""
+    return Measurements(
+        measurements.values.cpu(), measurements.variance.cpu(), measurements.mean.cpu()
+    )
+
+
+def _warn_about_faults(scan: Acquisition, output: PipelineOutput) -> None:
+    missing_count = int(output.missing_count.sum())
+    if missing_count:
+        group_count = scan.patterns.count // scan.patterns.demodulation.shape[1]
+        pair_count = len(output.missing_count) * group_count * len(scan.passes)
+        message = f"{missing_count} of {pair_count} pairs have a saturated or missing reading"
+        warnings.warn(message, stacklevel=3)
+    for diagnostic in output.diagnostics:
+        if diagnostic.kind == "inconsistent":
+            warnings.warn(f"the image is unreliable; {diagnostic}", stacklevel=3)
+
+
 def reconstruct(
     scan: Acquisition,
     model: PathLike | Model = "best",
@@ -76,14 +211,19 @@ def reconstruct(
     wavelength_range: Sequence[float] | None = None,
     binning: int = 1,
     size: int | tuple[int, int] | None = None,
+    psf: RealArray | None = None,
+    white: Acquisition | None = None,
+    dark: Acquisition | None = None,
+    endmembers: RealArray | None = None,
     device: str | torch.device | None = None,
 ) -> Result:
     """Reconstruct a scan, with its noise and brightness estimated from the scan itself.
 
     Args:
         scan: An :class:`Acquisition`, such as :func:`read` returns.
-        model: ``"best"``, ``"fast"``, ``"linear"`` (the exact data step alone), the path of a
-            checkpoint, or the model of one. A model object is not modified.
+        model: ``"best"``, ``"fast"``, ``"linear"`` (the exact data step alone), ``"pinv"`` (the
+            plain inverse of the corrected readings), the path of a checkpoint, or the model of
+            one. A model object is not modified.
         joint: Whether to reconstruct the channels of a scan with wavelengths together, and
             likewise the neighbouring frames of a video.
         uncertainty: Whether to estimate each pixel's standard deviation, ``result.std``.
@@ -95,18 +235,29 @@ def reconstruct(
         binning: The number of neighbouring channels to sum.
         size: The side of a finer grid to reconstruct on. The flux is preserved, so the counts per
             pixel decrease.
+        psf: The blur of the optics, in pixels of the result: the standard deviation of a Gaussian,
+            or a kernel with odd sides, whose sum is normalised to 1. The result is the sharp scene.
+        white: A scan of a white reference, with the same patterns, channels and exposure. The
+            images are divided by it, and are NaN where it is unlit.
+        dark: Such a scan without the illumination, which is subtracted from ``scan`` and ``white``.
+        endmembers: ``(K, L)``: known spectra, at the channels that remain after
+            ``wavelength_range`` and ``binning``. The result holds the abundance map of each, in
+            counts per unit of its spectrum. With ``white``, the spectra are reflectances.
         device: Where to compute; by default, on the device of the counts.
 
     Returns:
-        The images, in detector counts per pixel. An image without a usable measurement is NaN.
+        The images, in detector counts per pixel unless ``white`` or ``endmembers`` is given. An
+        image without a usable measurement is NaN.
 
     Shape:
-        Counts of shape ``(..., T)`` give ``result.image`` of shape ``(..., h, w)``.
+        Counts of shape ``(..., T)`` give ``result.image`` of shape ``(..., h, w)``. With
+        ``endmembers``, counts ``(..., L, T)`` give ``(..., K, h, w)``.
 
     Raises:
-        TypeError: If ``scan`` is not an :class:`Acquisition`.
-        ValueError: If the model does not accept the patterns or the prior, no image has a usable
-            measurement, or the result would exceed 2³⁰ values.
+        TypeError: If ``scan``, ``white`` or ``dark`` is not an :class:`Acquisition`.
+        ValueError: If the model does not accept the patterns or the prior, another argument does
+            not match the scan, no image has a usable measurement, or the result would exceed 2³⁰
+            values.
 
     Example:
         >>> import spyrit_deepem as em
@@ -114,39 +265,33 @@ def reconstruct(
         >>> reconstruct(scan).image.shape
         (32, 32)
     """
-    if not isinstance(scan, Acquisition):
-        raise TypeError(f"scan must be an Acquisition (see read), got {type(scan).__name__}")
-    scan = scan.select(wavelength_range, binning)
+    check_scan_type(scan, "scan")
+    scans = {"sample": scan.select(wavelength_range, binning)}
+    for name, reference in (("white", white), ("dark", dark)):
+        if reference is not None:
+            _check_reference(name, reference, scan)
+            scans[name] = reference.select(wavelength_range, binning)
+    scan = scans["sample"]
+    spectra = None if endmembers is None else parse_endmembers(endmembers, scan.wavelengths)
     if device is None:
         device = scan.passes[0].device if isinstance(scan.passes[0], Tensor) else "cpu"
     device = resolve_device(device)
-    operator = scan.patterns if size is None else scan.patterns.on_grid(size)
-    shape = (*scan.batch_shape, *operator.shape)
+    patterns = scan.patterns if size is None else scan.patterns.on_grid(size)
+    batch_shape = scan.batch_shape if spectra is None else (*scan.batch_shape[:-1], len(spectra))
+    shape = (*batch_shape, *patterns.shape)
     check_array_size(shape, "the result")
+    operator = patterns if psf is None else BlurredOperator(patterns, psf)
     network = _prepare_model(model, device)
     network.check_operator(operator)
-    is_joint = joint and scan.wavelengths is not None
-    options = PipelineOptions(
-        CalibrationOptions(corrections=corrections),
-        channel_count=scan.batch_shape[-1] if is_joint else 1,
-        joint=is_joint,
-        frame_count=scan.batch_shape[0] if joint and scan.is_video else 1,
+    options = replace(
+        build_pipeline_options(scan, joint, corrections),
         uncertainty=uncertainty,
         output_cache=_build_output_cache(operator, network, prior),
-        output_device=torch.device("cpu"),
     )
     with torch.inference_mode():
-        cache = get_operator_cache(scan.patterns)
-        output = run_pipeline(ScanReadings(scan, device), cache, network, options)
-    missing_count = int(output.missing_count.sum())
-    if missing_count:
-        group_count = scan.patterns.count // scan.patterns.demodulation.shape[1]
-        pair_count = len(output.image) * group_count * len(scan.passes)
-        message = f"{missing_count} of {pair_count} pairs have a saturated or missing reading"
-        warnings.warn(message, stacklevel=2)
-    for diagnostic in output.diagnostics:
-        if diagnostic.kind == "inconsistent":
-            warnings.warn(f"the image is unreliable; {diagnostic}", stacklevel=2)
+        fit, output = _fit_scans(scans, spectra, patterns, network, options, device)
+        image, std = fit.divide_by_white()
+    _warn_about_faults(scan, output)
     settings: dict[str, object] = {
         "model": network.kind if isinstance(model, Model) else str(model),
         "calibration": "from the scan" if scan.detector is None else "given",
@@ -157,6 +302,10 @@ def reconstruct(
         "wavelength_range": None if wavelength_range is None else [*map(float, wavelength_range)],
         "binning": int(binning),
         "size": None if size is None else list(operator.shape),
+        "psf": None if psf is None else to_real_tensor(psf, "psf").tolist(),
+        "white": None if white is None else white.source,
+        "dark": None if dark is None else dark.source,
+        "endmembers": None if spectra is None else len(spectra),
         "device": str(device),
         "layout": scan.layout,
         "repeats": len(scan.passes),
@@ -164,13 +313,14 @@ def reconstruct(
         "source": scan.source,
     }
     return Result(
-        image=output.image.numpy().reshape(shape),
-        std=None if output.std is None else output.std.contiguous().numpy().reshape(shape),
-        noise_std=output.noise_variance.sqrt().numpy().reshape(scan.batch_shape),
+        image=image.numpy().reshape(shape),
+        std=None if std is None else std.contiguous().numpy().reshape(shape),
+        noise_std=fit.channels.mean_variance.sqrt().numpy().reshape(scan.batch_shape),
         drift=output.drift.numpy().reshape(scan.batch_shape),
-        missing_pairs=missing_count,
+        missing_pairs=int(output.missing_count.sum()),
         rank=output.rank,
         settings=settings,
         scan=scan,
+        fit=fit,
         diagnostics=output.diagnostics,
     )

@@ -1,6 +1,6 @@
 """The result of a reconstruction."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -8,18 +8,16 @@ import torch
 from numpy.typing import NDArray
 
 from spyrit_deepem import __version__
-from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.calibration.diagnostics import Diagnostic
-from spyrit_deepem.calibration.pipeline import calibrate
-from spyrit_deepem.calibration.readings import CalibrationOptions, ScanReadings
-from spyrit_deepem.io.cube import Cube
+from spyrit_deepem.io.cube import UNITS, Cube
 from spyrit_deepem.io.writing import write_cube
-from spyrit_deepem.operators.base import Operator
-from spyrit_deepem.solvers.cache import get_operator_cache
-from spyrit_deepem.utils.chunks import get_chunk_size
+from spyrit_deepem.operators.hadamard import HadamardPatterns
+from spyrit_deepem.quantification.fit import Fit
+from spyrit_deepem.quantification.regions import RegionMeans, build_region_weights
 from spyrit_deepem.utils.files import PathLike, write_atomically
 from spyrit_deepem.utils.safetensors_files import JsonObject
+from spyrit_deepem.utils.tensors import RealArray
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,9 +32,12 @@ class Result:
 
     Attributes:
         image: ``(..., h, w)``, in detector counts per pixel, in the coordinates of the patterns.
+            With ``white``, it is a reflectance. With ``endmembers``, the axis of the channels holds
+            the abundance maps.
         std: The expected error of each pixel, or None unless ``uncertainty`` was requested.
-        noise_std: ``(...)``: the standard deviation of the noise of one measurement, in counts.
-        drift: ``(...)``: the relative range of the lamp drift that was corrected; 0.1 is 10 %.
+        noise_std: For each image or channel of the scan, the standard deviation of the noise of
+            one measurement, in counts.
+        drift: Likewise, the relative range of the lamp drift that was corrected; 0.1 is 10 %.
         missing_pairs: The number of saturated or missing pairs that were excluded.
         rank: The number of spectral components; 0 if the images were reconstructed separately.
         settings: The model and the other options of :func:`reconstruct`.
@@ -60,12 +61,55 @@ class Result:
     rank: int
     settings: JsonObject
     scan: Acquisition
+    fit: Fit = field(repr=False)
     diagnostics: tuple[Diagnostic, ...] = ()
 
     @property
     def wavelengths(self) -> NDArray[np.float64] | None:
-        """The ``(L,)`` wavelengths of a cube, or None."""
-        return self.scan.wavelengths
+        """The ``(L,)`` wavelengths of a cube; None for other images and for abundance maps."""
+        return self.scan.wavelengths if self.fit.spectra is None else None
+
+    def measure_regions(self, regions: RealArray) -> RegionMeans:
+        r"""Estimate the mean of each region in each image, with its error.
+
+        A mean of :attr:`image` is biased, because denoising reduces the contrast of faint objects.
+        This one is that of the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`. Its error
+        includes the noise and the unmeasured detail, and does not require ``uncertainty=True``.
+        With ``white``, it is the ratio of the region's means in the two scans.
+
+        Args:
+            regions: One mask or one map of non-negative weights, ``(h, w)``; a stack of those,
+                ``(R, h, w)``; or an ``(h, w)`` image of integer labels, in which 0 is no region.
+
+        Returns:
+            The means, with their standard errors and their covariance.
+
+        Shape:
+            Images ``(..., h, w)`` give means ``(..., R)``. For a single mask, R is 1.
+
+        Raises:
+            ValueError: If ``regions`` does not match the images, has a negative or non-finite
+                value, or has an empty region.
+
+        Example:
+            >>> import spyrit_deepem as em
+            >>> scan = em.simulate(np.full((16, 16), 0.5), em.HadamardPatterns(16), alpha=100)
+            >>> means = em.reconstruct(scan, "linear").measure_regions(np.eye(16))
+            >>> bool(abs(means.mean[0] - 50) < 3 * means.std[0])
+            True
+        """
+        labels, weights = build_region_weights(regions, self.fit.operator.shape)
+        with torch.inference_mode():
+            mean, covariance = self.fit.measure_regions(weights)
+        coordinates = self._list_coordinates()
+        shape = (*map(len, coordinates.values()), len(labels))
+        return RegionMeans(
+            mean=mean.numpy().reshape(shape),
+            covariance=covariance.numpy().reshape(*shape, len(labels)),
+            labels=labels.numpy(),
+            weights=weights.numpy(),
+            coordinates=coordinates,
+        )
 
     def interval(self, level: float = 0.9) -> tuple[FloatArray, FloatArray]:
         """Compute the normal interval that contains a pixel with probability ``level``.
@@ -96,9 +140,10 @@ class Result:
     def residual(self, rows: slice = slice(None)) -> FloatArray:
         r"""Compute the normalised residual :math:`(m - H f) / \sigma` of the images :math:`f`.
 
-        The measurements :math:`m` and their noise :math:`\sigma` are calibrated as they were for
-        the reconstruction. An image absorbs part of the noise, so a root mean square below 1 is
-        normal. A small residual does not show that the patterns or their order are correct.
+        The measurements :math:`m` and their noise :math:`\sigma` are those of the reconstruction,
+        with one row per image or channel of the scan, also for reflectances and abundances. An
+        image absorbs part of the noise, so a root mean square below 1 is normal. A small residual
+        does not show that the patterns or their order are correct.
 
         Args:
             rows: The images to evaluate, as a slice of the flattened batch.
@@ -112,10 +157,14 @@ class Result:
             >>> em.reconstruct(scan, "linear").residual(slice(2)).shape
             (2, 64)
         """
-        indices = np.arange(self.noise_std.size)[rows]
+        indices = torch.tensor(range(len(self.fit.channels))[rows], dtype=torch.long)
         if len(indices) == 0:
             return np.empty((0, self.scan.patterns.count), np.float32)
-        return self._compute_residual(self._calibrate_images(indices), indices)
+        measurements = self.fit.channels[indices]
+        prediction = self.fit.operator.measure(self.fit.compute_channel_images()[indices])
+        variance = measurements.variance
+        residual = (measurements.values - prediction) / variance.sqrt()
+        return residual.where(variance.isfinite() & (variance > 0), torch.nan).numpy()
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the images, with the settings and the diagnostics as JSON metadata.
@@ -138,12 +187,16 @@ class Result:
         """
         write_cube(self._build_cube(), path, overwrite)
 
-    def plot(self) -> "Figure":
+    def plot(self, regions: RealArray | None = None) -> "Figure":
         """Draw the one-page report in a new pyplot figure.
 
         The report shows one image beside its plain inverse, its raw readings and pair sums, the
         corrections, the energy by pattern beside the prior's, the residual and the diagnostics.
         Of several images or channels, it shows the brightest of those with the most diagnostics.
+        That image is in counts, also for reflectances and abundances.
+
+        Args:
+            regions: As for :meth:`measure_regions`, to add each region's spectrum or time course.
 
         Returns:
             The figure.
@@ -155,13 +208,16 @@ class Result:
         """
         from matplotlib import pyplot
 
-        return self._draw_report(pyplot.figure())
+        return self._draw_report(pyplot.figure(), regions)
 
-    def save_report(self, path: PathLike, *, overwrite: bool = False) -> None:
+    def save_report(
+        self, path: PathLike, *, regions: RealArray | None = None, overwrite: bool = False
+    ) -> None:
         """Write the report of :meth:`plot` to a file, without pyplot.
 
         Args:
             path: The file, in any format of Matplotlib, such as ``.png`` or ``.pdf``.
+            regions: As for :meth:`plot`.
             overwrite: Whether to replace an existing file.
 
         Raises:
@@ -177,49 +233,21 @@ class Result:
         from matplotlib.figure import Figure
 
         with write_atomically(path, overwrite) as temporary_path:
-            self._draw_report(Figure()).savefig(temporary_path, dpi=_REPORT_DPI)
+            self._draw_report(Figure(), regions).savefig(temporary_path, dpi=_REPORT_DPI)
 
-    def _get_image_operator(self) -> Operator:
-        """Return the patterns on the grid of the images."""
-        patterns = self.scan.patterns
-        if self.image.shape[len(self.scan.batch_shape) :] == patterns.shape:
-            return patterns
-        return patterns.on_grid(self.image.shape[-2:])
-
-    def _calibrate_images(
-        self, indices: NDArray[np.intp], corrections: bool = True
-    ) -> Measurements:
-        """Calibrate the images at ascending or descending ``indices`` as the reconstruction did.
-
-        ``corrections=False`` overrides the setting of the reconstruction.
-        """
-        is_joint = self.settings["joint"] and self.wavelengths is not None
-        options = CalibrationOptions(
-            corrections=corrections and self.settings["corrections"], spectral=is_joint
-        )
-        readings = ScanReadings(self.scan, torch.device("cpu"))
-        cache = get_operator_cache(self.scan.patterns)
-        # The channels of a cube are calibrated together, even if only some are requested.
-        if is_joint:
-            group_size = self.scan.batch_shape[-1]
-        else:
-            group_size = get_chunk_size(self.scan.patterns.count, torch.empty(0))
-        groups, offsets = np.divmod(indices, group_size)
-        parts = []
-        for group in dict.fromkeys(groups.tolist()):
-            rows = slice(group * group_size, (group + 1) * group_size)
-            measurements = calibrate(readings[rows], cache, options).measurements
-            parts.append(measurements[torch.from_numpy(offsets[groups == group])])
-        return Measurements.concatenate_batches(parts)
-
-    def _compute_residual(
-        self, measurements: Measurements, indices: NDArray[np.intp]
-    ) -> FloatArray:
-        operator = self._get_image_operator()
-        images = torch.from_numpy(self.image.reshape(-1, *operator.shape)[indices])
-        variance = measurements.variance
-        residual = (measurements.values - operator.measure(images)) / variance.sqrt()
-        return residual.where(variance.isfinite() & (variance > 0), torch.nan).numpy()
+    def _list_coordinates(self) -> dict[str, NDArray[np.number]]:
+        """Return the name and the values of each leading axis of the images."""
+        lengths = self.image.shape[: len(self.scan.batch_shape)]
+        names = [f"axis_{axis}" for axis in range(len(lengths))]
+        values: list[NDArray[np.number]] = [np.arange(length) for length in lengths]
+        if self.scan.is_video:
+            names[0] = "frame"
+        if self.fit.spectra is not None:
+            names[-1] = "endmember"
+        elif self.wavelengths is not None:
+            names[-1] = "wavelength_nm" if self.scan.wavelength_unit == "nm" else "channel"
+            values[-1] = self.wavelengths
+        return dict(zip(names, values, strict=True))
 
     def _build_cube(self) -> Cube:
         metadata = self.settings | {
@@ -230,29 +258,36 @@ class Result:
             "diagnostics": [asdict(diagnostic) for diagnostic in self.diagnostics],
         }
         extras: dict[str, NDArray[np.generic]] = {"noise_std": self.noise_std}
-        basis = self._get_image_operator().walsh_basis
-        if basis is not None:
-            extras["indices"] = basis.indices.numpy()
-        return Cube.from_scan(self.scan, self.image, self.std, metadata, extras)
+        if isinstance(self.fit.patterns, HadamardPatterns):
+            extras["indices"] = self.fit.patterns.indices.numpy()
+        cube = Cube.from_scan(self.scan, self.image, self.std, metadata, extras)
+        if self.fit.spectra is not None:
+            return replace(cube, wavelengths=None, is_rgb=False, units="abundance")
+        return cube if self.fit.white is None else replace(cube, units="reflectance")
 
-    def _draw_report(self, figure: "Figure") -> "Figure":
+    def _draw_report(self, figure: "Figure", regions: RealArray | None) -> "Figure":
         # Matplotlib is slow to import, and most programs draw no report.
         from spyrit_deepem.plotting.report import draw_report
         from spyrit_deepem.plotting.report_data import ReportData, select_report_image
 
         cube = self._build_cube()
+        units = cube.units
+        if units != UNITS:
+            images = self.fit.compute_channel_images().numpy()
+            images = images.reshape(*self.scan.batch_shape, *self.fit.operator.shape)
+            cube = Cube.from_scan(self.scan, images, None, cube.settings, cube.extras)
         index = select_report_image(cube, self.diagnostics)
-        indices = np.array([index])
-        measurements = self._calibrate_images(indices)
+        rows = slice(index, index + 1)
         report_data = ReportData(
             cube=cube,
             scan=self.scan,
-            operator=self._get_image_operator(),
+            operator=self.fit.patterns,
             diagnostics=self.diagnostics,
             image_index=index,
-            measurements=measurements,
-            raw_measurements=self._calibrate_images(indices, corrections=False),
-            residual=self._compute_residual(measurements, indices)[0],
+            measurements=self.fit.channels[rows],
+            residual=self.residual(rows)[0],
+            region_means=None if regions is None else self.measure_regions(regions),
+            region_units=units,
         )
         draw_report(figure, report_data)
         return figure

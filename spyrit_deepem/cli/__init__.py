@@ -1,6 +1,8 @@
 """The ``spyrit-deepem`` command. Commands import torch only when they run, so help is instant."""
 
 import argparse
+import io
+import sys
 import warnings
 from collections.abc import Sequence
 
@@ -56,6 +58,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A redirected stream on Windows has a legacy code page, which lacks symbols such as α.
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = build_parser().parse_args(arguments)
     from spyrit_deepem.utils.allocator import retain_freed_memory
 

@@ -30,6 +30,7 @@ class Cube:
         extras: Further arrays, which only ``.npz`` files store.
         is_video: Whether the first axis is time.
         is_rgb: Whether the channels are red, green and blue.
+        units: The unit of the images.
     """
 
     image: NDArray[np.float32]
@@ -41,6 +42,7 @@ class Cube:
     extras: Mapping[str, Array]
     is_video: bool = False
     is_rgb: bool = False
+    units: str = UNITS
 
     @classmethod
     def from_scan(
@@ -98,7 +100,7 @@ class Cube:
         """Return the format version, units, axes and settings as one line of ASCII JSON."""
         metadata = {
             "format_version": FORMAT_VERSIONS["result"],
-            "units": UNITS,
+            "units": self.units,
             "shape": self.image.shape,
             "wavelength_unit": self.wavelength_unit,
             "frames": self.is_video,

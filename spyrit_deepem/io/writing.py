@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from spyrit_deepem.io.arrays import write_arrays
-from spyrit_deepem.io.cube import UNITS, Cube
+from spyrit_deepem.io.cube import Cube
 from spyrit_deepem.io.envi import write_envi
 from spyrit_deepem.io.preview import write_png
 from spyrit_deepem.io.tiff import write_imagej, write_ome
@@ -21,7 +21,7 @@ def _write_npz(cube: Cube, path: Path) -> None:
         "result_version": FORMAT_VERSIONS["result"],
         "image": cube.image,
         "wavelengths": np.empty(0) if cube.wavelengths is None else cube.wavelengths,
-        "units": UNITS,
+        "units": cube.units,
         "settings": cube.serialize_metadata(),
         **cube.extras,
     }

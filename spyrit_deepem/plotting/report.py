@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from spyrit_deepem.io.cube import RGB_CHANNEL_NAMES, Cube
 from spyrit_deepem.plotting.image_panels import draw_batch_overview, draw_image_comparison
+from spyrit_deepem.plotting.region_panels import draw_regions
 from spyrit_deepem.plotting.report_data import ReportData
 from spyrit_deepem.plotting.trace_panels import (
     draw_corrections,
@@ -23,6 +24,7 @@ _IMAGE_ROW = {"plain": 1.0, "image": 1.0, "error": 1.0, "profile": 1.0}
 _TRACE_ROW = {"readings": 2.0, "sums": 1.0, "corrections": 1.0}
 _FIT_ROW = {"energy": 3.0, "residual": 1.0}
 _BATCH_ROW = {"preview": 1.0, "spectra": 2.0, "noise": 1.0}
+_REGION_ROW = {"masks": 1.0, "regions": 3.0}
 #: Sizes in inches.
 _PAGE_WIDTH = 14.0
 _ROW_HEIGHT = 3.1
@@ -113,6 +115,8 @@ def draw_report(figure: Figure, report: ReportData) -> None:
     rows = [_IMAGE_ROW, trace_row, _FIT_ROW]
     if is_batch:
         rows.append(_BATCH_ROW)
+    if report.region_means is not None:
+        rows.append(_REGION_ROW)
     lines = _format_findings(report, has_sums=sums is not None)
     heights = [_TEXT_LINE_HEIGHT * (len(lines) + 1)] + [_ROW_HEIGHT] * len(rows)
     figure.set_size_inches(_PAGE_WIDTH, sum(heights))
@@ -130,3 +134,5 @@ def draw_report(figure: Figure, report: ReportData) -> None:
     draw_residual(panels["residual"], report)
     if is_batch:
         draw_batch_overview(panels, report)
+    if report.region_means is not None:
+        draw_regions(panels, report, report.region_means)

@@ -1,25 +1,28 @@
 """The quantities that the report shows for one image of a result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.sparse.linalg import LinearOperator, lsqr
+from torch import Tensor
 
-from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS, convert_blocks_to_pairs
+from spyrit_deepem.acquisition.layouts import (
+    SPLIT_LAYOUTS,
+    convert_blocks_to_pairs,
+    demodulate_readings,
+)
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.calibration.diagnostics import Diagnostic
 from spyrit_deepem.io.cube import Cube
+from spyrit_deepem.networks.pseudo_inverse import solve_least_squares
 from spyrit_deepem.operators.base import Operator
+from spyrit_deepem.quantification.regions import RegionMeans
 from spyrit_deepem.solvers.cache import get_operator_cache
 
 FloatArray = NDArray[np.floating]
-#: Fourier and line patterns converge in a few iterations. The limit bounds the time of the report
-#: for ill-conditioned patterns, whose later iterations only amplify noise.
-_MAX_LEAST_SQUARES_ITERATIONS = 200
 
 
 def select_report_image(cube: Cube, diagnostics: Sequence[Diagnostic]) -> int:
@@ -30,23 +33,6 @@ def select_report_image(cube: Cube, diagnostics: Sequence[Diagnostic]) -> int:
     for diagnostic in diagnostics:
         diagnostic_counts[list(diagnostic.images)] += 1
     return int(np.lexsort([brightness, diagnostic_counts, is_reconstructed])[-1])
-
-
-def _solve_least_squares(operator: Operator, measurements: Measurements) -> FloatArray:
-    """Return the image of minimum norm that fits the present measurements of one image."""
-    is_present = measurements.variance[0].isfinite()
-
-    def apply_forward(pixels: FloatArray) -> FloatArray:
-        image = torch.from_numpy(pixels).reshape(1, *operator.shape)
-        return (is_present * operator.measure(image)[0]).numpy()
-
-    def apply_adjoint(values: FloatArray) -> FloatArray:
-        return operator.adjoint(is_present * torch.from_numpy(values)[None]).flatten().numpy()
-
-    shape = (operator.count, operator.pixel_count)
-    matrix = LinearOperator(shape, apply_forward, apply_adjoint, dtype=np.float64)
-    values = measurements.values[0].double().numpy()
-    return lsqr(matrix, values, iter_lim=_MAX_LEAST_SQUARES_ITERATIONS)[0].reshape(operator.shape)
 
 
 @dataclass(frozen=True)
@@ -60,8 +46,9 @@ class ReportData:
         diagnostics: The faults of all images.
         image_index: The index of the shown image in the flattened batch.
         measurements: Its measurements as the reconstruction used them, with a batch size of 1.
-        raw_measurements: The same without corrections.
         residual: ``(M,)``: its residual, divided by the noise; NaN where that is undefined.
+        region_means: The means of the requested regions, or None.
+        region_units: Their unit.
     """
 
     cube: Cube
@@ -70,8 +57,9 @@ class ReportData:
     diagnostics: Sequence[Diagnostic]
     image_index: int
     measurements: Measurements
-    raw_measurements: Measurements
     residual: FloatArray
+    region_means: RegionMeans | None
+    region_units: str
 
     @property
     def image_diagnostics(self) -> list[Diagnostic]:
@@ -87,26 +75,44 @@ class ReportData:
         rows = slice(self.image_index, self.image_index + 1)
         return self.scan.get_count_rows(rows)[0].cpu().numpy()
 
+    def _get_passes(self) -> Tensor:
+        """Return the raw readings as ``(repeats, T)``, with the readings of a group adjacent."""
+        passes = torch.from_numpy(self.get_readings()).unflatten(0, (len(self.scan.passes), -1))
+        if self.scan.layout == "blocks":
+            return convert_blocks_to_pairs(passes, self.scan.patterns)
+        return passes
+
     def compute_group_sums(self) -> FloatArray | None:
         """Sum the readings of each pair, or of all phases; None if the layout has no groups."""
         if self.scan.layout not in SPLIT_LAYOUTS:
             return None
-        patterns = self.scan.patterns
-        passes = torch.from_numpy(self.get_readings()).unflatten(0, (len(self.scan.passes), -1))
-        if self.scan.layout == "blocks":
-            passes = convert_blocks_to_pairs(passes, patterns)
-        return passes.reshape(-1, len(patterns.demodulation)).sum(1).numpy()
+        return self._get_passes().reshape(-1, len(self.scan.patterns.demodulation)).sum(1).numpy()
+
+    def _demodulate_raw_readings(self) -> Tensor:
+        """Return the ``(1, M)`` measurements without any correction; NaN where missing."""
+        values = self._get_passes()
+        patterns = self.scan.patterns.line_patterns or self.scan.patterns
+        if self.scan.layout in SPLIT_LAYOUTS:
+            values = demodulate_readings(values, patterns)
+        elif self.scan.layout == "single" and patterns.has_redundant_sums:
+            # The complement of each pattern would have read the remainder of the flux.
+            values = values.reshape(-1, patterns.count)
+            flux = self.measurements.mean * patterns.pixel_count
+            flux = flux if patterns.dc_index is None else values[:, patterns.dc_index, None]
+            values = (2 * values - flux).reshape(len(self.scan.passes), -1)
+        return values.nanmean(0, keepdim=True)
 
     def compute_plain_inverse(self) -> FloatArray:
-        """Invert the uncorrected measurements by least squares.
-
-        For orthogonal patterns, this is the zero-filled inverse transform.
-        """
-        return _solve_least_squares(self.operator, self.raw_measurements)
+        """Invert the uncorrected measurements by least squares."""
+        values = self._demodulate_raw_readings()
+        refinement = self.operator.pixel_count / self.scan.patterns.pixel_count
+        raw = Measurements.from_values(values, torch.ones_like(values), self.operator)
+        raw = replace(raw, mean=self.measurements.mean / refinement)
+        return solve_least_squares(self.operator, raw)[0].numpy()
 
     def compute_corrections(self) -> FloatArray:
         """Return corrected minus raw measurements, in counts; NaN for an excluded measurement."""
-        change = self.measurements.values - self.raw_measurements.values
+        change = self.measurements.values - self._demodulate_raw_readings()
         return change.where(self.measurements.variance.isfinite(), torch.nan)[0].numpy()
 
     def compute_pattern_energies(self) -> tuple[FloatArray, FloatArray]:

@@ -79,10 +79,9 @@ def draw_group_sums(axes: Axes, sums: FloatArray, group_size: int) -> None:
 
 def draw_corrections(axes: Axes, report: ReportData) -> None:
     """Draw the change that calibration made to each measurement."""
-    corrections = report.compute_corrections()
-    _draw_trace(axes, corrections, "excluded")
-    if not corrections.any():
-        _draw_note(axes, "nothing was changed")
+    _draw_trace(axes, report.compute_corrections(), "excluded")
+    if not any(diagnostic.corrected for diagnostic in report.image_diagnostics):
+        _draw_note(axes, "no fault was corrected")
     axes.set(title="Corrected minus raw", xlabel="measurement", ylabel="counts")
     _draw_legend(axes)
 

@@ -1,0 +1,19 @@
+r"""Numbers with error bars: the means of regions, reflectance and abundances.
+
+A scan measures :math:`m = H f + n`, with independent noise of the variances :math:`v`. A denoised
+image :math:`\hat f` is shrunk towards its prior, so its mean over a region with the weights
+:math:`w` is biased. Split the weights into a measured and an unmeasured part,
+:math:`w = H^\top a + u`, by least squares. The estimate
+
+.. math:: t = a^\top m + u^\top \hat f
+
+takes the first part from the measurements, and only the second from the image. It is the mean of
+the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`, and a debiased estimate in the sense
+of Zhang and Zhang (J. R. Stat. Soc. B 76, 217, 2014). Its error is
+:math:`a^\top n + u^\top (\hat f - f)`. The variance of the first term is exact. That of the second
+is the posterior variance of the linear data step, with the prior scaled to the local contrast.
+
+A dark scan :math:`d` and known spectra :math:`E` act linearly on the measurements, before the
+model: :math:`m - d`, and the weighted least-squares solution :math:`c` of :math:`m = E^\top c`. A
+white scan divides the results, and its error is propagated to first order.
+"""
