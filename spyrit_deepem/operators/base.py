@@ -26,6 +26,7 @@ class Operator(ABC):
         count: M, the number of measurements.
         dc_index: The index of the constant pattern among the measurements, if there is one.
         has_redundant_sums: Whether the readings of every pattern add up to the same flux.
+        is_permutation: Whether each measurement is one pixel, and each pixel is measured once.
         requires_full_batch: Whether the operator has parameters for each image of one batch, so
             that the batch cannot be split into chunks.
     """
@@ -34,6 +35,7 @@ class Operator(ABC):
     count: int
     dc_index: int | None = None
     has_redundant_sums: bool = False
+    is_permutation: bool = False
     requires_full_batch: bool = False
 
     @cached_property

@@ -8,6 +8,7 @@ from spyrit_deepem.solvers.systems.dense import DenseSystem
 from spyrit_deepem.solvers.systems.fourier import FourierSystem
 from spyrit_deepem.solvers.systems.line import LineSystem
 from spyrit_deepem.solvers.systems.matrix_free import MatrixFreeSystem
+from spyrit_deepem.solvers.systems.raster import RasterSystem
 from spyrit_deepem.solvers.systems.stationary import StationarySystem
 
 
@@ -21,6 +22,8 @@ def build_system(operator: Operator, prior: Prior) -> System:
         prior.check_shape(operator.shape)
         if prior.spectrum.max() <= 0:
             raise ValueError("the prior's spectrum is zero everywhere")
+        if operator.is_permutation:
+            return RasterSystem(operator, prior)
         if operator.walsh_basis is not None:
             return StationarySystem(operator.walsh_basis, prior)
         if operator.fourier_basis is not None:
