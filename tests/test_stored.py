@@ -131,8 +131,7 @@ def test_stored_run_resumes(tmp_path):
     after = em.train(images, path, settings, progress=False)
     assert (before.record["steps"], after.record["steps"]) == (2, 4)
     assert after.record["history"][:2] == before.record["history"]
-    weights = [checkpoint.model.networks[0].head.weight for checkpoint in (before, after)]
-    assert not torch.equal(*weights)
+    assert len({entry["validation_psnr"] for entry in after.record["history"][2:]}) == 2
 
 
 @pytest.mark.parametrize("name", ["spyrit_pretrained", "spyrit_denoiser"])

@@ -85,6 +85,7 @@ def run_command(options: argparse.Namespace) -> None:
     """Train, and save the loss curve next to the checkpoint."""
     from spyrit_deepem.plotting.loss_curve import save_loss_curve
     from spyrit_deepem.training import Settings, train
+    from spyrit_deepem.training.validation import describe_validation
 
     values = {field.name: getattr(options, field.name) for field in fields(Settings)}
     settings = Settings(**{name: value for name, value in values.items() if value is not None})
@@ -104,6 +105,4 @@ def run_command(options: argparse.Namespace) -> None:
     if history:
         curve_path = options.output.with_name(f"{options.output.name}.loss.png")
         save_loss_curve(history, curve_path)
-        report_result(
-            f"wrote {curve_path}: validation PSNR {history[-1]['validation_psnr']:.2f} dB"
-        )
+        report_result(f"wrote {curve_path}: {describe_validation(record)}")

@@ -26,15 +26,11 @@ _UNIVERSAL_GRADIENT_NORM = 0.01
 _MAX_GRADIENT_BOOST = 4
 #: The papers' networks are clipped only against rare large gradients.
 _PAPER_GRADIENT_NORM = 1.0
-#: The lower bound on a predicted standard deviation, relative to the linear step's RMS error.
-_MIN_RELATIVE_STD = 0.02
-#: Beyond this many standard deviations the penalty is logarithmic, so no outlier dominates a batch.
-_MAX_SCORE = 5
+#: A variance that is added to the squared and the predicted errors, relative to the linear step's.
+_MIN_RELATIVE_VARIANCE = 4e-4
 #: Users measure the brightest structures, but those are too few pixels to affect a plain mean.
 _BRIGHT_FRACTION = 0.01
-_BRIGHT_WEIGHT = 30
-#: A margin on their errors, which depend most on how well the training images match the specimen.
-_BRIGHT_MARGIN = 1.5
+_BRIGHT_WEIGHT = 10
 
 
 @dataclass(frozen=True)
@@ -44,7 +40,7 @@ class Loss:
     Attributes:
         reconstruction: The loss of the images.
         uncertainty: The loss of the standard deviations, which trains the uncertainty head only.
-        max_gradient_norm: The norm to clip the gradient of each to.
+        max_gradient_norm: The norm to clip the gradient of ``reconstruction`` to.
     """
 
     reconstruction: Tensor
@@ -52,16 +48,19 @@ class Loss:
     max_gradient_norm: Tensor | float
 
 
-def compute_uncertainty_loss(image: Tensor, std: Tensor, truth: Tensor) -> Tensor:
+def compute_uncertainty_loss(
+    image: Tensor, std: Tensor, truth: Tensor, min_variance: Tensor | float = 0
+) -> Tensor:
     """Compute the Gaussian negative log-likelihood, with more weight on the brightest pixels.
 
-    Those are selected on the reconstruction, as a user would; selecting them on the truth would
-    favour positive errors.
+    This scoring rule is proper: its expectation is least where ``std`` is the RMS error. The
+    weights preserve that, because they depend on the reconstruction and not on the truth.
 
     Args:
         image: The reconstructions, of shape ``(B, h, w)``.
         std: Their predicted standard deviations.
         truth: The true images.
+        min_variance: Added to both variances, which bounds the loss of an exact pixel.
 
     Returns:
         The weighted mean over all pixels.
@@ -69,14 +68,10 @@ def compute_uncertainty_loss(image: Tensor, std: Tensor, truth: Tensor) -> Tenso
     pixels = image.flatten(1)
     bright_count = max(1, round(_BRIGHT_FRACTION * pixels.shape[1]))
     threshold = pixels.topk(bright_count, sorted=False).values.amin(1)
-    is_bright = image >= threshold[:, None, None]
-    weights = torch.where(is_bright, _BRIGHT_WEIGHT, 1.0)
-    error = (image - truth) * torch.where(is_bright, _BRIGHT_MARGIN, 1.0)
-    squared_score = (error / std).square()
-    tail = (squared_score / _MAX_SCORE**2).clamp_min(1).log()
-    penalty = squared_score.clamp_max(_MAX_SCORE**2) + _MAX_SCORE**2 * tail
-    negative_log_likelihood = penalty / 2 + std.log()
-    return (weights * negative_log_likelihood).sum() / weights.sum()
+    weights = torch.where(image >= threshold[:, None, None], _BRIGHT_WEIGHT, 1.0)
+    variance = std.square() + min_variance
+    squared_score = ((image - truth).square() + min_variance) / variance
+    return (weights * (squared_score + variance.log())).sum() / (2 * weights.sum())
 
 
 def _compute_noise_floor(batch: Batch) -> Tensor:
@@ -105,8 +100,9 @@ def _compute_universal_loss(model: UniversalModel, batch: Batch) -> Loss:
     log_ratio = torch.log(ratio + _RATIO_OFFSET)
     log_excess = ratio.clamp_min(1).log()
     reconstruction = torch.mean(log_ratio + penalty * log_excess)
-    std = prediction.std + _MIN_RELATIVE_STD * linear_error.sqrt()[:, :, None]
-    uncertainty = compute_uncertainty_loss(prediction.image.detach(), std, batch.images)
+    min_variance = _MIN_RELATIVE_VARIANCE * linear_error[:, :, None]
+    image = prediction.image.detach()
+    uncertainty = compute_uncertainty_loss(image, prediction.std, batch.images, min_variance)
     # A rare type of scan on which the networks lose would otherwise be outweighed by common ones.
     relative_error = reconstruction.detach().exp() / (1 + _RATIO_OFFSET)
     boost = relative_error.pow(3).clamp(1, _MAX_GRADIENT_BOOST)

@@ -30,8 +30,9 @@ def build_task(model: Model, settings: Settings, pool: TilePool) -> FixedTask:
     if isinstance(model, PaperModel):
         return FixedTask(pool, model.patterns, recipe.alpha)
     patterns = HadamardPatterns(settings.size, recipe.count, settings.order)
-    task_class = UniversalTask if settings.universal else FixedTask
-    return task_class(pool, patterns, recipe.alpha)
+    if not settings.universal:
+        return FixedTask(pool, patterns, recipe.alpha)
+    return UniversalTask(pool, patterns, recipe.alpha, bool(settings.uncertainty_only))
 
 
 @torch.no_grad()

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +14,20 @@ from torch import Tensor, distributed
 from tqdm import tqdm
 
 from spyrit_deepem.io.images import ImageSource
-from spyrit_deepem.metrics import psnr
 from spyrit_deepem.networks.checkpoint import Checkpoint
 from spyrit_deepem.training.models import build_initial_model, build_task
 from spyrit_deepem.training.random_source import RandomSource
 from spyrit_deepem.training.settings import Settings
 from spyrit_deepem.training.tiles import TilePool
 from spyrit_deepem.training.trainer import Trainer
+from spyrit_deepem.training.validation import (
+    ModelSelection,
+    describe_validation,
+    has_kept_initial_weights,
+)
 from spyrit_deepem.utils.allocator import retain_freed_memory
 from spyrit_deepem.utils.files import PathLike
-from spyrit_deepem.utils.safetensors_files import JsonObject
+from spyrit_deepem.utils.safetensors_files import JsonObject, select_tensors
 from spyrit_deepem.utils.tensors import resolve_device
 
 #: The minimum number of validations per run, so that a short run has a loss curve too.
@@ -30,6 +35,8 @@ _MIN_VALIDATION_COUNT = 10
 #: The entry of a record that holds the settings and identifies the images.
 _IDENTITY_KEY = "asked"
 _DIGEST_KEY = "images_sha256"
+#: The prefix, in the state of an unfinished run, of its latest averaged model.
+_LATEST_PREFIX = "latest/"
 _PROGRESS_FORMAT = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}"
 
 
@@ -85,12 +92,19 @@ class _TrainingRun:
         self._schedule = settings.resolve_schedule()
         self._pool = pool
         self._task = build_task(checkpoint.model, settings, pool)
-        self._validation_batch = self._task.build_validation_batch()
+        batch = self._task.build_validation_batch()
+        self._selection = ModelSelection(
+            checkpoint.model, batch, self._record, bool(settings.uncertainty_only)
+        )
+        # Before format version 7, the model of a checkpoint was always the latest one.
+        if latest_weights := select_tensors(checkpoint.state, _LATEST_PREFIX):
+            checkpoint.model.load_state_dict(latest_weights)
         if settings.uncertainty_only:
             checkpoint.model.requires_grad_(False)
             checkpoint.model.get_submodule("uncertainty_head").requires_grad_(True)
         self._trainer = Trainer(checkpoint.model, self._schedule, pool.device)
-        self._trainer.load_state(checkpoint.state)
+        names = [name for name in checkpoint.state if not name.startswith(_LATEST_PREFIX)]
+        self._trainer.load_state({name: checkpoint.state[name] for name in names})
         is_distributed = distributed.is_initialized()
         self._rank = distributed.get_rank() if is_distributed else 0
         self._process_count = distributed.get_world_size() if is_distributed else 1
@@ -141,20 +155,19 @@ class _TrainingRun:
                 f"lower learning_rate from {self._schedule.learning_rate:g}"
             )
         model = self._trainer.get_averaged_model()
-        batch = self._validation_batch
-        estimates = model(batch.measurements, batch.cache)
-        validation_psnr = psnr(estimates, batch.images).mean()
         self._record["history"].append(
             {
                 "steps": self._record["steps"],
                 "seconds": self._record["seconds"],
                 "loss": loss,
-                "validation_psnr": float(validation_psnr),
+                "validation_psnr": self._selection.validate_model(model),
             }
         )
         self._record["finished"] = self._get_progress() >= 1
-        state = {} if self._record["finished"] else self._trainer.get_state()
-        return Checkpoint(model, self._record, state)
+        state = {}
+        if not self._record["finished"]:
+            state = self._trainer.get_state() | model.state_dict(prefix=_LATEST_PREFIX)
+        return Checkpoint(self._selection.best_model, self._record, state)
 
     def run_to_end(self, output: Path, checkpoint_seconds: float, progress: bool) -> Checkpoint:
         """Train until the budget is used, and rewrite ``output`` at intervals."""
@@ -176,9 +189,16 @@ class _TrainingRun:
                 if is_first_process:
                     checkpoint.save(output, overwrite=True)
                 progress_bar.update(min(1, self._get_progress()) - progress_bar.n)
-                progress_bar.set_postfix(self._record["history"][-1])
+                progress_bar.set_postfix_str(describe_validation(self._record))
                 if self._record["finished"]:
-                    return checkpoint
+                    break
+        if is_first_process and has_kept_initial_weights(self._record):
+            warnings.warn(
+                f"training did not improve the validation score, so {output} has the initial "
+                "weights; use more images or a lower learning_rate",
+                stacklevel=3,
+            )
+        return checkpoint
 
 
 def train(
@@ -199,10 +219,12 @@ def train(
         settings: The method, the budget and the other options.
         device: Where to train; by default, on CUDA if it is available.
         checkpoint_seconds: The maximum duration of the work that an interruption can lose.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar, which ends with the scores before and after.
 
     Returns:
-        The checkpoint. Its ``record["history"]`` lists the loss and the validation PSNR.
+        The checkpoint, with the weights that scored best on the validation images; a warning
+        says so if those are the initial ones. Its ``record["validation"]`` has the ``"initial"``
+        and the ``"best"`` score, and ``record["history"]`` each loss and validation PSNR.
 
     Raises:
         FileExistsError: If ``output`` is from a run with other settings or other images.

@@ -69,6 +69,8 @@ _UPSCALED_BRIGHT_PROBABILITY = 0.55
 _MAX_CPU_CACHE_COUNT = 80
 #: The bound on the relative standard error of a self-calibrated variance.
 _MAX_VARIANCE_ERROR = 0.3
+#: Fewer validation images are flipped and scanned repeatedly, up to this number of scans.
+_MIN_VALIDATION_SCANS = 16
 
 
 class FixedTask:
@@ -108,6 +110,10 @@ class FixedTask:
         """Measure the held-out images across the range of α, with the same noise at every call."""
         device = self.pool.device
         images = self.pool.validation_images.to(device)
+        # The score of a few scans would select the weights by their noise.
+        if len(images) < _MIN_VALIDATION_SCANS:
+            images = torch.cat([images, images.flip(2)])
+            images = images.repeat(math.ceil(_MIN_VALIDATION_SCANS / len(images)), 1, 1)
         low, high = map(math.log10, self._alpha_range)
         alpha = torch.logspace(low, high, len(images), device=device)
         return simulate_batch(images, alpha[:, None], self._cache, RandomSource([0], device))
@@ -158,15 +164,23 @@ class UniversalTask(FixedTask):
     consecutive batches, two use the reference ``patterns``, three use other Hadamard patterns, and
     one uses a general operator.
 
-    Attributes:
-        varies_reference_count: Whether the reference batches have every sampling ratio instead,
-            which an error estimate requires to be unbiased at each.
+    Args:
+        pool: The images.
+        patterns: The reference patterns.
+        alpha: The ends of the range of α of the reference scans.
+        varies_ratio: Whether the reference batches have every sampling ratio instead, which an
+            error estimate requires to be unbiased at each.
     """
 
-    varies_reference_count = False
-
-    def __init__(self, pool: TilePool, patterns: HadamardPatterns, alpha: Sequence[float]) -> None:
+    def __init__(
+        self,
+        pool: TilePool,
+        patterns: HadamardPatterns,
+        alpha: Sequence[float],
+        varies_ratio: bool = False,
+    ) -> None:
         super().__init__(pool, patterns, alpha)
+        self._varies_ratio = varies_ratio
         cache_limit = _MAX_CPU_CACHE_COUNT if pool.device.type == "cpu" else None
         self._get_cache = lru_cache(cache_limit)(_build_cache)
 
@@ -183,7 +197,7 @@ class UniversalTask(FixedTask):
             random_source.sample_log_uniform(count, *self._alpha_range),
         )
         cache = self._cache
-        if self.varies_reference_count:
+        if self._varies_ratio:
             ratio = random_source.sample_key(_RATIOS)
             cache = self._get_cache(_HadamardSpec(self._size, "variance", ratio))
         batch = simulate_batch(images, alpha[:, 0], cache, random_source)

@@ -27,6 +27,8 @@ _BETAS_WITH_SOAP = (0.9, 0.98)
 _PAPER_BETAS = (0.9, 0.999)
 #: The weights are averaged over about this fraction of the steps so far.
 _AVERAGING_FRACTION = 0.01
+#: Only rare gradients of the uncertainty head exceed this. Clipping more would bias it downwards.
+_MAX_HEAD_GRADIENT_NORM = 5
 
 
 def _has_native_bfloat16(device: torch.device) -> bool:
@@ -113,7 +115,10 @@ class Trainer:
             head = list(model.uncertainty_head.parameters())
         head_set = set(head)
         body = [parameter for parameter in self._parameters.values() if parameter not in head_set]
-        self._accumulators = [GradientAccumulator(group) for group in (body, head) if group]
+        groups = {"body": body, "head": head}
+        self._accumulators = {
+            name: GradientAccumulator(group) for name, group in groups.items() if group
+        }
         self._batch_statistics = [
             buffer
             for layer in model.modules()
@@ -126,7 +131,7 @@ class Trainer:
     def _accumulate_batch(self, batch: Batch) -> Tensor:
         """Add the gradient of one batch and return its loss. A failed batch changes nothing."""
         previous_statistics = [buffer.clone() for buffer in self._batch_statistics]
-        for accumulator in self._accumulators:
+        for accumulator in self._accumulators.values():
             accumulator.clear_gradient()
         try:
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._uses_bfloat16):
@@ -136,8 +141,9 @@ class Trainer:
             value = torch.tensor(torch.nan, device=self._device)
         else:
             value = loss.reconstruction.detach()
-            for accumulator in self._accumulators:
-                accumulator.accumulate_gradient(loss.max_gradient_norm, batch.weight)
+            max_norms = {"body": loss.max_gradient_norm, "head": _MAX_HEAD_GRADIENT_NORM}
+            for name, accumulator in self._accumulators.items():
+                accumulator.accumulate_gradient(max_norms[name], batch.weight)
         is_finite = value.isfinite()
         for buffer, previous in zip(self._batch_statistics, previous_statistics, strict=True):
             buffer.copy_(buffer.where(is_finite, previous))
@@ -159,7 +165,7 @@ class Trainer:
         if distributed.is_initialized():
             distributed.all_reduce(loss)
             loss /= distributed.get_world_size()
-        for accumulator in self._accumulators:
+        for accumulator in self._accumulators.values():
             accumulator.finish_step()
         learning_rate = self._schedule.learning_rate * self._schedule.get_rate_factor(progress)
         for optimizer in self._optimizers:

@@ -25,7 +25,10 @@ def test_train_writes_a_checkpoint_and_a_loss_curve(tmp_path, capsys):
     record = Checkpoint.load("model.safetensors").record
     assert expected.to_json().items() <= record["asked"].items()
     assert (tmp_path / "model.safetensors.loss.png").read_bytes().startswith(b"\x89PNG")
-    assert "wrote model.safetensors: 2 steps" in capsys.readouterr().out
+    output = capsys.readouterr().out
+    assert "wrote model.safetensors: 2 steps" in output
+    scores = record["validation"]
+    assert f"{scores['initial']:.2f} dB before training and {scores['best']:.2f} dB after" in output
 
 
 def test_train_fails_if_the_checkpoint_is_from_other_images(capsys):

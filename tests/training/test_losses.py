@@ -17,21 +17,18 @@ def fit_constant_std(image, truth):
     return float(candidates[torch.stack(losses).argmin()])
 
 
-def test_the_uncertainty_loss_is_minimal_near_the_true_standard_deviation_despite_an_outlier():
-    image = torch.rand(8, 40, 40)
-    truth = image + 0.5 * torch.randn_like(image)
-    # A quarter of the weight is on errors with the margin.
-    expected_std = 0.5 * math.sqrt(0.75 + 0.25 * 1.5**2)
-    assert fit_constant_std(image, truth) == pytest.approx(expected_std, rel=0.05)
-    truth[0, 0, 0] = 1e4
-    assert fit_constant_std(image, truth) == pytest.approx(expected_std, rel=0.05)
+@pytest.mark.parametrize("sample_errors", [torch.randn_like, lambda like: like.exponential_() - 1])
+def test_the_uncertainty_loss_is_minimal_at_the_rms_error_of_any_distribution(sample_errors):
+    image = torch.rand(32, 40, 40)
+    truth = image + 0.5 * sample_errors(torch.empty_like(image))
+    assert fit_constant_std(image, truth) == pytest.approx(0.5, rel=0.04)
 
 
-def test_the_brightest_percent_has_a_quarter_of_the_weight_and_a_margin():
+def test_the_brightest_percent_has_ten_times_the_weight():
     image = torch.rand(1, 40, 40)
     is_bright = image > image.quantile(0.99)
     loss = compute_uncertainty_loss(image, torch.ones_like(image), image + is_bright)
-    assert float(2 * loss) == pytest.approx(0.25 * 1.5**2, abs=0.04)
+    assert float(2 * loss) == pytest.approx(10 / 109, abs=1e-3)
 
 
 def test_an_untrained_model_has_the_loss_of_the_linear_step(photos, patterns):

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from spyrit_deepem.networks.checkpoint import Checkpoint, load_model
 from spyrit_deepem.training import METHODS, trainer
 from spyrit_deepem.training.tasks import FixedTask
 from spyrit_deepem.training.trainer import Trainer
+from spyrit_deepem.training.validation import ModelSelection
 
 #: So low that a step leaves the initial weights unchanged.
 NEGLIGIBLE_RATE = 1e-9
@@ -186,3 +188,40 @@ def test_two_processes_share_their_batches_and_keep_equal_weights(tmp_path):
     assert not torch.equal(rank_weights[0], flatten_weights(single_process.model))
     assert Checkpoint.load(tmp_path / "shared").record["images"] == 32
     assert single_process.record["images"] == 16
+
+
+def score_in_sequence(monkeypatch, scores):
+    """Replace the validation PSNR by `scores`, and return the weights that each is given to."""
+    remaining_scores = iter(scores)
+    scored_weights = []
+
+    def compute_scores(self, model):
+        scored_weights.append(flatten_weights(model))
+        return {"PSNR": next(remaining_scores)}
+
+    monkeypatch.setattr(ModelSelection, "_compute_scores", compute_scores)
+    return scored_weights
+
+
+def test_the_best_weights_are_kept_across_an_interruption(tmp_path, monkeypatch):
+    complete_weights = score_in_sequence(monkeypatch, [20, 21, 19, 18, 17])
+    train_small(tmp_path / "complete", steps=4)
+    # The scores run out at the third step, which interrupts the run.
+    score_in_sequence(monkeypatch, [20, 21, 19])
+    with pytest.raises(StopIteration):
+        train_small(tmp_path / "resumed", steps=4)
+    resumed_weights = score_in_sequence(monkeypatch, [math.nan, 20.5])
+    train_small(tmp_path / "resumed", steps=4)
+
+    checkpoint = Checkpoint.load(tmp_path / "resumed")
+    assert torch.equal(flatten_weights(checkpoint.model), complete_weights[1])
+    assert torch.equal(resumed_weights[-1], complete_weights[-1])
+    expected = {"metric": "PSNR", "initial": 20, "best": 21, "best_steps": 1}
+    assert checkpoint.record["validation"] == expected
+
+
+def test_fine_tuning_that_only_degrades_the_model_keeps_it_and_warns(tmp_path):
+    with pytest.warns(UserWarning, match="has the initial weights"):
+        train_small(tmp_path / "model", start_from="fast", steps=2, learning_rate=0.1)
+    actual = flatten_weights(load_model(tmp_path / "model"))
+    assert torch.equal(actual, flatten_weights(load_model("fast")))
