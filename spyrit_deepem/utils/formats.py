@@ -4,7 +4,7 @@
 FORMAT_VERSIONS = {
     "checkpoint": 7,
     "prior": 1,
-    "scan": 2,
+    "scan": 3,
     "calibration": 1,
     "result": 1,
     "DeepEMNet state": 2,
