@@ -1,0 +1,129 @@
+"""The evidence of a sequence of readings: its density with the image marginalised.
+
+It decides between discrete hypotheses, such as a lost reading or another layout.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spyrit_deepem.acquisition.layouts import demodulate_readings
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry, get_geometry
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
+from spyrit_deepem.calibration.variance_grid import VarianceGrid
+from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
+from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
+
+__all__ = ["DECISIVE_LOG_EVIDENCE", "compute_log_evidence"]
+
+#: A coarse grid suffices, because all hypotheses have nearly the same spectrum.
+_EXPONENT_SCORES = (-2.0, -0.5, 1.5)
+_RATIO_STEP = 0.7
+#: The mean of the square root of the magnitude of a standard normal variable.
+_NORMAL_ROOT_MOMENT = 0.822
+#: Sums have a Student distribution with these degrees of freedom, so that spikes do not decide.
+_SUM_DEGREES_OF_FREEDOM = 8
+#: Variations below this fraction of the range of the readings are round-off.
+_RELATIVE_ROUND_OFF = 1e-7
+
+
+def _build_grid(eigenvalues: Tensor) -> VarianceGrid:
+    return VarianceGrid(eigenvalues, torch.tensor(_EXPONENT_SCORES), _RATIO_STEP)
+
+
+def _build_exact_grid(cache: OperatorCache) -> VarianceGrid:
+    like = torch.zeros(1, cache.operator.count, dtype=torch.float64)
+    return _build_grid(cache.step.decorrelate_residual(like)[0])
+
+
+def compute_image_evidence(detail: Tensor, cache: OperatorCache, clip: bool = False) -> Tensor:
+    """Compute the ``(C,)`` log evidence, up to a constant, of values without the image mean.
+
+    Args:
+        detail: ``(C, M)``: the values minus those of a flat image.
+        cache: The operator.
+        clip: Whether to limit the influence of a few large values.
+    """
+    grid = cache.get_or_build(_build_exact_grid)
+    energy = cache.step.decorrelate_residual(detail)[1].square()
+    return grid.compute_log_likelihood(grid.clip_energy(energy) if clip else energy)[0].amax(1)
+
+
+def compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
+    """Compute the ``(C,)`` log density of the sums of ``(C, T)`` counts, which may drift."""
+    sums = geometry.group_counts(counts).sum(3).flatten(1) / math.sqrt(geometry.group_size)
+    changes = sums.diff().abs() / math.sqrt(2)
+    std = (changes.sqrt().nanmean(1, keepdim=True) / _NORMAL_ROOT_MOMENT).square()
+    std = std + _RELATIVE_ROUND_OFF * _compute_range(counts)
+    tails = (changes / std).square().div(_SUM_DEGREES_OF_FREEDOM).log1p()
+    log_density = -(math.sqrt(2 * math.pi) * std).log() - (_SUM_DEGREES_OF_FREEDOM + 1) / 2 * tails
+    # A missing reading counts as a typical one, so that losing readings gains nothing.
+    return log_density.nanmean(1).nan_to_num() * sums.shape[1]
+
+
+def _compute_range(counts: Tensor) -> Tensor:
+    deviations = (counts - counts.nanmean(1, keepdim=True)).nan_to_num().abs()
+    return deviations.amax(1, keepdim=True).clamp_min(_RELATIVE_ROUND_OFF**4)
+
+
+def extract_detail(counts: Tensor, geometry: ScanGeometry) -> Tensor:
+    """Convert ``(C, T)`` counts to ``(C, M)`` values without the image mean or a dark level."""
+    groups = geometry.group_counts(counts).nanmean(1).flatten(1)
+    values = groups if geometry.group_size == 1 else demodulate_readings(groups, geometry.patterns)
+    flat = geometry.patterns.get_flat_response(values).detach()
+    is_present = values.isfinite()
+    values = values.nan_to_num()
+    columns = [flat * is_present]
+    if geometry.has_level:
+        # The weak patterns show the level best. The values of a group of readings have none.
+        weights = geometry.weights.cast_like(values) * is_present * (geometry.group_size == 1)
+        level = (weights * values).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
+        values = (values - level.nan_to_num()) * is_present
+    elif geometry.layout == "single":
+        columns.append(is_present.to(values))
+    design = torch.stack(columns, 2)
+    coefficients = torch.linalg.pinv(design, rtol=_RELATIVE_ROUND_OFF) @ values[..., None]
+    return (values - (design @ coefficients)[..., 0]).where(is_present, torch.nan)
+
+
+def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> Array:
+    """Compute the log density of sequences of readings, under the prior of images.
+
+    The image's amplitude, the noise and the dark level are fitted to each sequence. Densities are
+    comparable between sequences, layouts and patterns that hold the same numbers.
+
+    Args:
+        counts: ``(C, T)``: the candidate sequences. NaN marks a missing reading.
+        patterns: The displayed patterns.
+        layout: The arrangement of each sequence.
+
+    Returns:
+        The ``(C,)`` natural logarithms of the density of the present readings.
+    """
+    readings = to_real_tensor(counts, "counts").detach().cpu().double()
+    geometry = get_geometry(get_operator_cache(patterns), layout, readings.shape[1])
+    detail = extract_detail(readings, geometry)
+    if geometry.is_diagonal:
+        eigenvalues = geometry.prior_variances.value
+        is_present = detail.isfinite() & (eigenvalues > 0)
+    else:
+        eigenvalues, detail = geometry.cache.step.decorrelate_residual(detail.nan_to_num())
+        is_present = torch.ones_like(detail, dtype=torch.bool)
+    reading_range = _compute_range(readings)
+    # With these weights, the values are orthonormal coordinates of the readings.
+    energy = detail.square() / np.square(geometry.demodulation).sum(0).mean() ** geometry.has_sums
+    energy = (energy + (_RELATIVE_ROUND_OFF * reading_range).square()).where(is_present, 0)
+    log_likelihood, _ = _build_grid(eigenvalues).compute_log_likelihood(energy, is_present)
+    value_count = is_present.sum(1)
+    evidence = log_likelihood.amax(1) - value_count * math.log(2 * math.pi * math.e) / 2
+    if geometry.dc_index is not None:
+        evidence -= (2 * reading_range[:, 0]).log()
+    if geometry.group_size > 1:
+        groups = geometry.group_counts(readings)
+        other_count = groups.isfinite().sum((1, 2, 3)) - value_count - 1
+        sum_count = geometry.repeat_count * geometry.group_count
+        evidence += compute_sum_evidence(readings, geometry) * other_count / sum_count
+    return evidence.numpy()
