@@ -17,6 +17,8 @@ from .operators.fourier import FourierPatterns as FourierPatterns
 from .operators.hadamard import HadamardPatterns as HadamardPatterns
 from .operators.line import LinePatterns as LinePatterns
 from .operators.matrix import MatrixPatterns as MatrixPatterns
+from .planning import ScanPlan as ScanPlan
+from .planning import plan_scan as plan_scan
 from .quantification.regions import RegionMeans as RegionMeans
 from .reconstruction import reconstruct as reconstruct
 from .result import Result as Result

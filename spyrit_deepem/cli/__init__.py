@@ -13,6 +13,7 @@ from spyrit_deepem.cli import (
     demo,
     fit_prior,
     patterns,
+    plan,
     reconstruct,
     simulate,
     train,
@@ -25,7 +26,7 @@ from spyrit_deepem.cli.messages import (
     report_warning,
 )
 
-_COMMANDS = (demo, reconstruct, patterns, simulate, calibrate, fit_prior, train, benchmark)
+_COMMANDS = (demo, reconstruct, plan, patterns, simulate, calibrate, fit_prior, train, benchmark)
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):

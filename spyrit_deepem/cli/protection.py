@@ -6,14 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 
 #: The options, of any command, whose value may be a file to read.
-_FILE_OPTIONS = ("scene", "order", "patterns", "wavelengths", "calibration", "model", "prior")
+_FILE_OPTIONS = (
+    *("scene", "order", "patterns", "wavelengths", "calibration", "model", "prior"),
+    *("regions", "psf", "endmembers"),
+)
 
 
 def list_input_paths(options: argparse.Namespace) -> list[Path]:
     """List the existing files and directories that a command reads."""
     from spyrit_deepem.io.scans.reading import list_scan_files
 
-    scan_paths = getattr(options, "inputs", [])
+    references = filter(None, [getattr(options, name, None) for name in ("white", "dark")])
+    scan_paths = [*getattr(options, "inputs", []), *references]
     values = [getattr(options, name, None) for name in _FILE_OPTIONS]
     # Unlike the methods of Path, these functions accept any name. "best" may also be a directory.
     paths = [Path(value) for value in values if value and os.path.isfile(value)]  # noqa: PTH113

@@ -2,10 +2,12 @@
 
 import argparse
 import gc
+import re
 import warnings
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from spyrit_deepem.cli.messages import (
     EXIT_FAILURE,
@@ -26,11 +28,23 @@ from spyrit_deepem.cli.scans import (
 )
 from spyrit_deepem.cli.watch import watch_scan
 
+if TYPE_CHECKING:
+    from spyrit_deepem.acquisition.scan import Acquisition
+    from spyrit_deepem.result import Result
+
 _FORMATS = ("npz", "tif", "ome.tif", "hdr", "png")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_FILE_HELP = {
+    "--regions": "a mask, a stack of masks or a label image; writes their means, NAME_regions.csv",
+    "--white": "the scan of a white reference; the result is a reflectance",
+    "--dark": "a scan without illumination, to subtract",
+    "--endmembers": "known spectra, as columns after one of wavelengths; the result is abundances",
+}
 EPILOG = f"""{ORDERS_HELP}
 examples::
 
   spyrit-deepem reconstruct obj_cat/ -o cube.tif --report
+  spyrit-deepem reconstruct leaf/ --white tile/ --regions labels.png -o leaf.hdr
   spyrit-deepem reconstruct readings.csv --size 64 --order zigzag -o image.png
   spyrit-deepem reconstruct walsh.txt --size 64 --order raster --layout differences -o image.tif
   spyrit-deepem reconstruct video.npy --size 32 --order variance -M 256 --frames -o video.tif
@@ -53,7 +67,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_argument(
         "--format", choices=_FORMATS, default="npz", help="for an output directory (default: npz)"
     )
-    add_argument("--model", default="best", help="best (default), fast, linear, or a checkpoint")
+    add_argument(
+        "--model", default="best", help="best (default), fast, linear, pinv or a checkpoint"
+    )
     add_argument(
         "--prior", type=Path, metavar="FILE", help="the prior of --model linear; see fit-prior"
     )
@@ -84,6 +100,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_argument("--device", help="cpu (default) or cuda")
     add_overwrite(parser)
+    add_argument = parser.add_argument_group("numbers with error bars").add_argument
+    add_argument("--psf", metavar="STD_OR_FILE", help="the blur: a Gaussian in pixels, or a kernel")
+    for name, description in _FILE_HELP.items():
+        add_argument(name, type=Path, metavar="FILE", help=description)
     add_scan_arguments(parser)
 
 
@@ -108,6 +128,41 @@ def _choose_output_path(
     return output_path
 
 
+def _reconstruct_scan(
+    options: argparse.Namespace, scan: "Acquisition", uncertainty: bool
+) -> "Result":
+    """Call :func:`reconstruct` with the command's options, and the files that they name."""
+    from spyrit_deepem.io.annotations import read_endmembers, read_planes
+    from spyrit_deepem.reconstruction import reconstruct
+
+    single_frame_options = argparse.Namespace(**vars(options) | {"frames": False})
+    psf = options.psf
+    if psf is not None:
+        psf = float(psf) if _NUMBER.fullmatch(psf) else read_planes(Path(psf), "psf")
+    endmembers = options.endmembers
+    if endmembers is not None:
+        wavelengths = scan.select(options.range).wavelengths
+        if wavelengths is None or options.bin != 1:
+            raise ValueError("--endmembers requires a scan with wavelengths, and no --bin")
+        endmembers = read_endmembers(endmembers, wavelengths)
+    return reconstruct(
+        scan,
+        options.model,
+        prior=options.prior,
+        joint=not options.separate,
+        uncertainty=uncertainty,
+        corrections=options.corrections,
+        wavelength_range=options.range,
+        binning=options.bin,
+        size=options.grid,
+        psf=psf,
+        white=options.white and read_scan(options.white, single_frame_options),
+        dark=options.dark and read_scan(options.dark, single_frame_options),
+        endmembers=endmembers,
+        device=options.device,
+    )
+
+
 def _reconstruct_input(
     input_path: Path,
     output_path: Path,
@@ -115,39 +170,35 @@ def _reconstruct_input(
     options: argparse.Namespace,
 ) -> bool:
     """Reconstruct one scan, write its outputs, and return whether the image is inconsistent."""
+    from spyrit_deepem.io.annotations import read_planes
     from spyrit_deepem.io.writing import list_result_files, split_result_name
-    from spyrit_deepem.reconstruction import reconstruct
 
     stem, _ = split_result_name(output_path)
     report_path = output_path.with_name(f"{stem}_report.png")
+    table_path = output_path.with_name(f"{stem}_regions.csv")
+    regions = options.regions and read_planes(options.regions, "regions")
+    written_paths = [output_path]
+    if options.report:
+        written_paths.append(report_path)
+    if regions is not None:
+        written_paths.append(table_path)
     # The report of a replaced result would describe another image.
-    replaces_report = options.report or output_path.exists()
-    outputs = list_result_files(output_path)
-    if replaces_report:
-        outputs.append(report_path)
+    stale_paths = [report_path] if output_path.exists() else []
+    outputs = [*list_result_files(output_path), *written_paths, *stale_paths]
     check_outputs(outputs, protected_paths, options.overwrite)
-    reconstruct_scan = partial(
-        reconstruct,
-        model=options.model,
-        prior=options.prior,
-        joint=not options.separate,
-        uncertainty=options.uncertainty,
-        corrections=options.corrections,
-        wavelength_range=options.range,
-        binning=options.bin,
-        size=options.grid,
-        device=options.device,
-    )
+    reconstruct_scan = partial(_reconstruct_scan, options)
     if options.watch:
         result = watch_scan(input_path, output_path, options, reconstruct_scan)
     else:
-        result = reconstruct_scan(read_scan(input_path, options))
+        result = reconstruct_scan(read_scan(input_path, options), options.uncertainty)
+    if regions is not None:
+        result.measure_regions(regions).save(table_path, overwrite=options.overwrite)
     result.save(output_path, overwrite=options.overwrite or options.watch)
-    if replaces_report:
-        report_path.unlink(missing_ok=True)
+    for path in stale_paths:
+        path.unlink(missing_ok=True)
     if options.report:
-        result.save_report(report_path)
-    written_files = f"{output_path} and {report_path}" if options.report else output_path
+        result.save_report(report_path, regions=regions, overwrite=options.overwrite)
+    written_files = " and ".join(map(str, written_paths))
     shape_text = "×".join(map(str, result.image.shape))
     descriptions = [shape_text, describe_scan(result.scan)]
     if result.rank > 0:
