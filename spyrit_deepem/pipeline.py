@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -16,8 +17,20 @@ from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
 from spyrit_deepem.networks.model import Model, Prediction
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.solvers.sparse_component import separate_sparse_component
-from spyrit_deepem.spectral.subspace import fit_subspace
+from spyrit_deepem.spectral.frames import (
+    COMPONENT_COUNT,
+    blend_windows,
+    compute_joint_weights,
+    fit_windows,
+    list_windows,
+)
+from spyrit_deepem.spectral.subspace import Subspace, fit_subspace
 from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks, map_records
+
+#: The spectral components of more channels have too little noise left to gain from other frames.
+_MAX_VIDEO_CHANNEL_COUNT = 16
+#: The map from a batch of components to their frames is dense, so its cost grows as their square.
+_MAX_WINDOW_BATCH_COMPONENTS = 256
 
 
 class ReadingSource(Protocol):
@@ -110,6 +123,13 @@ def _select_rows(measurements: Measurements, rows: slice) -> Measurements:
     return chunk
 
 
+def _expand_prediction(
+    components: Prediction, subspace: Subspace, measurements: Measurements
+) -> Prediction:
+    iterates = [subspace.expand_images(images, measurements) for images in components.iterates]
+    return Prediction(iterates, map_records(subspace.expand_std, components.std))
+
+
 class _Reconstructor:
     """One call of :func:`reconstruct_calibration`.
 
@@ -121,6 +141,8 @@ class _Reconstructor:
         self._cache = cache
         self._model = model
         self._options = options
+        is_separable = not cache.operator.requires_full_batch
+        self._accepts_components = is_separable and model.is_scale_invariant
         self.rank = 0
 
     def _get_chunk_size(self, measurements: Measurements) -> int:
@@ -157,29 +179,49 @@ class _Reconstructor:
             return self._predict_separately(measurements)
         self.rank = max(self.rank, len(subspace.components))
         components = self._predict_separately(subspace.components)
-        cube = Prediction(
-            [subspace.expand_images(images, measurements) for images in components.iterates],
-            None if components.std is None else subspace.expand_std(components.std),
-        )
-        rows = subspace.is_separate.nonzero()[:, 0]
-        if len(rows) == 0:
+        cube = _expand_prediction(components, subspace, measurements)
+        rows = subspace.separate_rows
+        if rows is None:
             return cube
         channels = self._predict_separately(measurements[rows])
         return map_records(lambda target, rest: target.index_copy_(0, rows, rest), cube, channels)
 
-    def predict(self, measurements: Measurements) -> Prediction:
-        """Reconstruct all rows, and collect the images on the output device."""
-        options = self._options
-        is_separable = not self._cache.operator.requires_full_batch
-        is_joint = options.joint and is_separable and self._model.is_scale_invariant
+    def predict(self, measurements: Measurements, device: torch.device | None) -> Prediction:
+        """Reconstruct each image or cube alone, and collect the images on ``device``."""
+        is_joint = self._options.joint and self._accepts_components
         predict_rows = self._predict_cube if is_joint else self._predict_chunk
-        chunk_size = options.channel_count if is_joint else self._get_chunk_size(measurements)
+        chunk_size = self._options.channel_count if is_joint else self._get_chunk_size(measurements)
 
-        def predict_on_output_device(rows: slice) -> Prediction:
+        def predict_on_device(rows: slice) -> Prediction:
             prediction = predict_rows(_select_rows(measurements, rows))
-            return map_records(lambda images: images.to(options.output_device), prediction)
+            return map_records(lambda images: images.to(device).contiguous(), prediction)
 
-        return map_chunks(predict_on_output_device, len(measurements), chunk_size)
+        return map_chunks(predict_on_device, len(measurements), chunk_size)
+
+    def refine_frames(self, measurements: Measurements, video: Prediction) -> None:
+        """Blend the joint estimates of neighbouring frames into ``video``, a few at a time."""
+        options = self._options
+        if not self._accepts_components or options.channel_count > _MAX_VIDEO_CHANNEL_COUNT:
+            return
+        frame_rows = torch.arange(len(measurements), device=measurements.values.device)
+        windows = list_windows(frame_rows.view(options.frame_count, -1, options.channel_count))
+        row_count = min(self._get_chunk_size(measurements), _MAX_WINDOW_BATCH_COMPONENTS)
+        batch_size = max(1, row_count // (COMPONENT_COUNT * options.channel_count))
+        select_pixels = self._cache.operator.select_visible_pixels
+        means = [select_pixels(images).mean(1) for images in video.iterates]
+        for batch_rows in windows.split(batch_size):
+            window_fit = fit_windows(measurements, batch_rows, self._cache)
+            if window_fit is None:
+                continue
+            subspace, rows = window_fit
+            components = self.predict(subspace.components, None)
+            joint = _expand_prediction(components, subspace, measurements[rows.flatten()])
+            images = joint.image.unflatten(0, rows.shape)
+            weights = compute_joint_weights(images, measurements[rows], self._cache)
+            map_records(partial(blend_windows, rows, weights), video, joint)
+        # Both estimates have the measured flux, but a blend that varies over the image has not.
+        for images, mean in zip(video.iterates, means, strict=True):
+            images += (mean - select_pixels(images).mean(1))[:, None, None]
 
 
 def _check_empty_images(is_empty: Tensor) -> None:
@@ -242,7 +284,9 @@ def reconstruct_calibration(
     measurements = calibration.measurements.rescale_to_finer_grid(refinement)
     _check_empty_images(measurements.is_empty)
     reconstructor = _Reconstructor(output_cache, model, options)
-    prediction = reconstructor.predict(measurements)
+    prediction = reconstructor.predict(measurements, options.output_device)
+    if options.frame_count > 1:
+        reconstructor.refine_frames(measurements, prediction)
     return PipelineOutput(
         iterates=prediction.iterates,
         std=prediction.std,

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 import tempfile
 import time
 import warnings
@@ -60,11 +61,12 @@ def _read_terminated_rows(path: Path, options: argparse.Namespace) -> "Acquisiti
     with tempfile.TemporaryDirectory() as directory:
         snapshot_path = Path(directory, path.name)
         snapshot_path.write_bytes(content[:end])
+        prefixes = (directory + os.sep, str(path).removesuffix(path.name))
         try:
             scan = _read_prefix(snapshot_path, options)
         except ValueError as error:
-            raise ValueError(str(error).replace(directory, str(path.parent))) from error
-    scan.source = scan.source.replace(directory, str(path.parent))
+            raise ValueError(str(error).replace(*prefixes)) from error
+    scan.source = scan.source.replace(*prefixes)
     return scan
 
 
@@ -101,6 +103,7 @@ def _select_newest_frame(video: "Result") -> "Result":
         noise_std=video.noise_std[-1, ...],
         drift=video.drift[-1, ...],
         scan=_select_frames(video.scan, -1),
+        fit=video.fit.select_last_frame(len(video.image)),
         diagnostics=tuple(diagnostics),
     )
 
@@ -112,11 +115,12 @@ def _reconstruct_latest(
     import numpy as np
 
     from spyrit_deepem.networks.checkpoint import SHIPPED_MODELS
+    from spyrit_deepem.spectral.frames import WINDOW_LENGTH
 
     uncertainty = options.uncertainty or options.model in (*SHIPPED_MODELS, "linear")
     progress = describe_scan(scan)
     if scan.is_video:
-        last_window = _select_frames(scan, slice(-8, None))
+        last_window = _select_frames(scan, slice(-WINDOW_LENGTH, None))
         result = _select_newest_frame(reconstruct_scan(last_window, uncertainty=uncertainty))
     else:
         result = reconstruct_scan(scan, uncertainty=uncertainty)
@@ -158,7 +162,10 @@ def watch_scan(
             # A writer may also pause inside a number, when it has flushed a full buffer.
             if is_idle and (is_complete(scan := read_scan(input_path, options)) or scan.is_video):
                 return scan
-        return _read_terminated_rows(input_path, options)
+        scan = _read_terminated_rows(input_path, options)
+        if scan.layout == "blocks" and not (is_complete(scan) or scan.is_video):
+            raise ValueError(f"{input_path}: layout 'blocks' has no image before its last reading")
+        return scan
 
     last_message = None
     with suppress(KeyboardInterrupt):
@@ -176,5 +183,6 @@ def watch_scan(
             if message != last_message:
                 report_result(last_message := message)
     result, message = _reconstruct_latest(read_latest(True), options, reconstruct_scan)
-    report_result(message)
+    if message != last_message:
+        report_result(message)
     return result

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
-from torch.nn.functional import normalize, pad
+from torch.nn.functional import normalize, one_hot, pad
 
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.spectral.decomposition import Decomposition
@@ -139,9 +139,8 @@ class FeatureSearch:
 
     def _fit_patches(self, sums: Tensor) -> Tensor:
         """Return the indicator image of the patch that best matches each row of ``sums``."""
-        indices = self._fine_filters.compute_scores(sums).abs().argmax(1).tolist()
-        patches = [self._fine_filters.build_patch_image(index) for index in indices]
-        return torch.stack(patches).to(sums)
+        indices = self._fine_filters.compute_scores(sums).abs().argmax(1)
+        return self._fine_filters.cover_patches(one_hot(indices, self._fine_filters.count)).to(sums)
 
     def _build_templates(self, patches: Tensor) -> Tensor:
         """Return the whitened measurements of patches, without their mean and of unit norm."""

@@ -3,17 +3,17 @@
 import math
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.solvers.amplitude import VarianceBands
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.spectral.low_rank import LowRank
 from spyrit_deepem.spectral.whitening import WhitenedCube
 
 #: The log-likelihood gain per informative measurement that the joint model must reach, because
 #: networks gain less on a mixture of images than on a natural image.
-_MIN_GAIN_PER_MEASUREMENT = 0.1
+MIN_GAIN_PER_MEASUREMENT = 0.1
 #: The parameters per channel that the joint model is not charged for: the separate model has an
 #: amplitude per channel, and channels that barely exceed their noise still gain from a subspace.
 _FREE_PARAMETERS_PER_CHANNEL = 1.75
@@ -27,18 +27,29 @@ _MIN_ERROR_RATIO = 1.36
 _NEGLIGIBLE_NOISE_FRACTION = 1e-3
 
 
-def _evaluate_prior(contrast: Tensor, sizes: Tensor, bands: VarianceBands) -> tuple[float, float]:
-    """Fit the prior to each whitened image.
+def evaluate_prior(
+    contrast: Tensor, is_present: Tensor, cache: OperatorCache
+) -> tuple[Tensor, Tensor]:
+    """Fit the prior to each image of G groups.
+
+    Args:
+        contrast: ``(G, ..., M)``: whitened measurements without the flat image; zero if missing.
+        is_present: The patterns that were measured, in a shape that broadcasts to that.
+        cache: The operator.
 
     Returns:
-        The negative log-likelihood of all images, and their effective number of measurements.
+        Each group's negative log-likelihood, and its effective number of measurements.
     """
-    energy = bands.sum_groups(contrast.square())
+    bands = cache.step.get_bands(contrast)
+    energy = bands.sum_groups(contrast.flatten(0, -2).square())
+    sizes = bands.sum_groups(is_present.to(contrast).expand_as(contrast).flatten(0, -2))
     amplitude = bands.fit(energy, energy.new_ones(len(energy), 1), sizes)
     variance = amplitude * bands.variances.cast_like(energy) + 1
-    negative_log_likelihood = (sizes * variance.log() + energy / variance).sum() / 2
-    informative_count = (sizes * (1 - 1 / variance)).sum()
-    return negative_log_likelihood.item(), informative_count.item()
+    terms = torch.stack(
+        [(sizes * variance.log() + energy / variance) / 2, sizes - sizes / variance]
+    )
+    negative_log_likelihood, informative_count = terms.view(2, len(contrast), -1).sum(2)
+    return negative_log_likelihood, informative_count
 
 
 def is_joint_model_likelier(cube: WhitenedCube, low_rank: LowRank, cache: OperatorCache) -> bool:
@@ -49,8 +60,7 @@ def is_joint_model_likelier(cube: WhitenedCube, low_rank: LowRank, cache: Operat
         low_rank: Its components above the noise edge.
         cache: The operator.
     """
-    bands = cache.step.get_bands(cube.values)
-    sizes = bands.sum_groups((cube.pattern_weights > 0).to(cube.values.dtype))
+    is_present = cube.pattern_weights > 0
     flat_response = cache.operator.get_flat_response(cube.values) * cube.pattern_weights
     channel_count = len(cube.values)
     rank = low_rank.rank
@@ -59,18 +69,18 @@ def is_joint_model_likelier(cube: WhitenedCube, low_rank: LowRank, cache: Operat
     rows = slice(None, None, math.ceil(channel_count / sample_size))
     contrast = cube.values[rows] - cube.mean[rows] * flat_response
     sample_weight = channel_count / len(contrast)
-    separate_cost, informative_count = _evaluate_prior(contrast, sizes, bands)
+    separate_cost, informative_count = evaluate_prior(contrast[None], is_present, cache)
 
     component_contrast = low_rank.weights - (low_rank.basis.T @ cube.mean) * flat_response
-    component_cost, _ = _evaluate_prior(component_contrast, sizes, bands)
+    component_cost, _ = evaluate_prior(component_contrast[None], is_present, cache)
     residual = contrast - low_rank.basis[rows] @ component_contrast
-    residual_cost = bands.sum_groups(residual.square()).sum().item() / 2
+    residual_cost = cache.step.get_bands(residual).sum_groups(residual.square()).sum() / 2
 
     # Akaike's criterion charges 1 for each degree of freedom of the orthonormal spectra.
     parameter_count = rank * (channel_count - (rank + 1) / 2)
     penalty = parameter_count - _FREE_PARAMETERS_PER_CHANNEL * channel_count
     gain = sample_weight * (separate_cost - residual_cost) - component_cost - penalty
-    return gain > _MIN_GAIN_PER_MEASUREMENT * sample_weight * informative_count
+    return bool(gain > MIN_GAIN_PER_MEASUREMENT * sample_weight * informative_count)
 
 
 def _predict_errors(measurements: Measurements, cache: OperatorCache) -> tuple[Tensor, Tensor]:

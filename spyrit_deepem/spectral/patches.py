@@ -160,16 +160,14 @@ class PatchFilters:
             self._weights = CachedTensor(variances.rsqrt().where(is_measured, 0))
         return self._correlate_patches(values).mul_(self._weights.cast_like(values))
 
-    def build_patch_image(self, index: int) -> Tensor:
-        """Return the boolean image of the patch at ``index`` of the scores."""
-        offset = index
-        for scale in self._scales:
-            if offset < scale.patch_count:
-                column, row = divmod(offset, len(scale.row_windows))
-                image = scale.row_windows[row].bool().outer(scale.column_windows[column].bool())
-                return image.view(self._operator.shape)
-            offset -= scale.patch_count
-        raise IndexError(f"patch index must be below {self.count}, got {index}")
+    def cover_patches(self, is_selected: Tensor) -> Tensor:
+        """Map a ``(B, P)`` selection of patches to the boolean images of their unions."""
+        parts = is_selected.float().split([scale.patch_count for scale in self._scales], 1)
+        counts = []
+        for scale, part in zip(self._scales, parts, strict=True):
+            selection = part.unflatten(1, (len(scale.column_windows), -1)).mT
+            counts.append(scale.row_windows.T.to(part) @ selection @ scale.column_windows.to(part))
+        return (sum(counts[1:], counts[0]) > 0).view(-1, *self._operator.shape)
 
 
 def remove_direction(values: Tensor, direction: Tensor) -> Tensor:

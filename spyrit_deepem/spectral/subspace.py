@@ -6,6 +6,7 @@ channels.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -54,18 +55,18 @@ class Subspace:
     Attributes:
         components: The measurements of the component images.
         spectra: ``(L, r)``.
-        bands: The faint bands, with their spectra in the units of the channels.
-        pixel_variance: ``(L, 1)``: the error variance that the spectra add to a pixel.
-        is_separate: ``(L,)``: the channels to reconstruct separately.
         operator: The operator of the images.
+        bands: The faint bands, with their spectra in the units of the channels.
+        pixel_variance: ``(L, 1)``: the error variance that fitted spectra add to a pixel.
+        separate_rows: The channels to reconstruct separately, if there are any.
     """
 
     components: Measurements
     spectra: Tensor
-    bands: list[Band]
-    pixel_variance: Tensor
-    is_separate: Tensor
     operator: Operator
+    bands: Sequence[Band] = ()
+    pixel_variance: Tensor | None = None
+    separate_rows: Tensor | None = None
 
     def expand_images(self, images: Tensor, measurements: Measurements) -> Tensor:
         """Combine the component images into the cube. Each channel keeps its measured mean.
@@ -95,9 +96,9 @@ class Subspace:
         spectra = torch.cat([self.spectra, *(band.spectrum for band in self.bands)], 1)
         band_stds = [band.noise_std for band in self.bands]
         variances = torch.cat([stds, *band_stds]).flatten(1).square()
-        weights = torch.cat([spectra.square(), self.pixel_variance], 1)
-        flat_image = torch.ones_like(variances[:1])
-        variance = _combine_images(weights, torch.cat([variances, flat_image]))
+        variance = _combine_images(spectra.square(), variances)
+        if self.pixel_variance is not None:
+            variance += self.pixel_variance
         return variance.sqrt_().unflatten(1, stds.shape[1:])
 
 
@@ -165,7 +166,7 @@ def _fit_constant_subspace(
         spectra=spectra,
         bands=[replace(band, spectrum=cube.channel_std * band.spectrum) for band in bands],
         pixel_variance=(low_rank.rank - 1) * spectrum_variance,
-        is_separate=is_separate,
+        separate_rows=is_separate.nonzero()[:, 0] if is_separate.any() else None,
         operator=cache.operator,
     )
     return subspace, projection / cube.channel_std.T

@@ -17,7 +17,7 @@ from spyrit_deepem.spectral.patches import PatchFilters
 )
 def test_scores_are_normalised_correlations_with_the_patches(patterns, tolerance, device):
     filters = PatchFilters(patterns, [2, 3, 4], overlap=2)
-    patches = torch.stack([filters.build_patch_image(index) for index in range(filters.count)])
+    patches = filters.cover_patches(torch.eye(filters.count, dtype=torch.bool))
     templates = patches.flatten(1).double() @ patterns.build_pattern_images().flatten(1).T
     templates[:, patterns.dc_index] = 0
     values = torch.randn(5, patterns.count, dtype=torch.float64)

@@ -157,7 +157,8 @@ def test_pure_noise_rarely_yields_a_band(photos, patterns):
         fit_subspace(build_noisy_measurements(truth, patterns, seed), cache) for seed in range(30)
     ]
     assert all(len(subspace.components) == 1 for subspace in subspaces)
-    assert sum(len(subspace.bands) + subspace.is_separate.sum() for subspace in subspaces) < 30
+    assert all(subspace.separate_rows is None for subspace in subspaces)
+    assert sum(len(band.image) for subspace in subspaces for band in subspace.bands) < 30
 
 
 def test_gradient_is_the_projection_on_the_subspace(cube, patterns):
