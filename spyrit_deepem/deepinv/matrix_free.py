@@ -1,7 +1,9 @@
 """Any linear physics as a matrix-free operator."""
 
+from functools import partial
+
 import torch
-from deepinv.physics import LinearPhysics, adjoint_function
+from deepinv.physics import LinearPhysics, Physics, adjoint_function
 from torch import Tensor
 
 from spyrit_deepem.operators.matrix_free import MatrixFreeOperator
@@ -27,7 +29,7 @@ def build_physics_operator(physics: LinearPhysics, y: Tensor) -> MatrixFreeOpera
     """Wrap ``physics`` for batches of measurements like ``y``.
 
     Conjugate gradients diverge with an approximate adjoint, which some physics have. Automatic
-    differentiation then provides the exact one.
+    differentiation then provides the exact one, as it does for a physics that is being trained.
 
     Args:
         physics: The physics.
@@ -37,8 +39,12 @@ def build_physics_operator(physics: LinearPhysics, y: Tensor) -> MatrixFreeOpera
         An operator from images to flattened measurements.
     """
     shape = tuple(physics.A_adjoint(torch.zeros_like(y)).shape)
+    zeros = y.new_zeros(shape)
     adjoint = physics.A_adjoint
-    if not _has_exact_adjoint(physics, shape, y):
+    if physics.A(zeros).requires_grad:
+        # A_adjoint may use a copy of the trainable parameters, which has no gradient.
+        adjoint = partial(Physics.A_vjp, physics, zeros)
+    elif not _has_exact_adjoint(physics, shape, y):
         adjoint = adjoint_function(physics.A, shape, y.device, y.dtype)
 
     def measure(images: Tensor) -> Tensor:

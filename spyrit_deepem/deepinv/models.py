@@ -1,14 +1,16 @@
-"""Reconstructors, and the shipped models as Gaussian denoisers."""
+"""Deep EM and its data step as reconstructors."""
 
-import warnings
+from dataclasses import replace
 
 import torch
-from deepinv.models import Denoiser, Reconstructor
+from deepinv.models import Reconstructor
 from deepinv.physics import Physics
+from deepinv.utils import TensorList
 from torch import Tensor, nn
 from typing_extensions import override
 
 from spyrit_deepem.calibration.readings import CalibrationOptions
+from spyrit_deepem.deepinv.denoiser import PretrainedDenoiser
 from spyrit_deepem.deepinv.problem import Problem, build_problem
 from spyrit_deepem.deepinv.refinement import RefinementModel
 from spyrit_deepem.deepinv.step_factory import StepFactory
@@ -16,7 +18,6 @@ from spyrit_deepem.networks.checkpoint import Checkpoint, load_model
 from spyrit_deepem.networks.denoisers import DenoiserLike, DenoiserModel, list_denoisers, to_module
 from spyrit_deepem.networks.linear import LinearModel
 from spyrit_deepem.networks.model import Model
-from spyrit_deepem.networks.universal import UniversalModel
 from spyrit_deepem.pipeline import PipelineOptions, PipelineOutput, run_pipeline
 from spyrit_deepem.solvers.priors import Prior
 from spyrit_deepem.utils.files import PathLike
@@ -44,8 +45,8 @@ class DeepEM(Reconstructor):
     .. math:: \bar x = x + \Sigma H^\top (H \Sigma H^\top + V)^{-1} (m - H x), \qquad x = D(\bar x)
 
     It accepts :class:`SplitHadamardCamera`, deepinv's ``SinglePixelCamera``, and any other real
-    ``LinearPhysics`` with Gaussian, Poisson or Poisson-Gaussian noise. Use :meth:`pretrained` for
-    the shipped models.
+    ``LinearPhysics`` with Gaussian, Poisson or Poisson-Gaussian noise, or a stack of them. Use
+    :meth:`pretrained` for the shipped models.
 
     Args:
         denoiser: Called as ``denoiser(x, sigma)``, where ``sigma``, of shape ``(B,)``, is the
@@ -160,15 +161,14 @@ class DeepEM(Reconstructor):
         return DenoiserModel(steps, denoisers, problem, pass_noise_std=True)
 
     def _run_pipeline(
-        self, y: Tensor, physics: Physics, *, uncertainty: bool, keep_iterates: bool
+        self, problem: Problem, *, uncertainty: bool, keep_iterates: bool
     ) -> PipelineOutput:
-        problem = build_problem(y, physics)
         model = self._build_model(problem)
         model.check_operator(problem.cache.operator)
         if self.joint and not model.is_scale_invariant:
             raise ValueError(f"joint=True is not supported by a {model.kind!r} model")
         if self.joint and problem.cache.operator.requires_full_batch:
-            raise ValueError(f"joint=True requires a Hadamard camera, got {type(physics).__name__}")
+            raise ValueError("joint=True requires a Hadamard camera, got a matrix-free physics")
         options = PipelineOptions(
             CalibrationOptions(corrections=self.corrections),
             channel_count=problem.rows_per_image,
@@ -177,18 +177,19 @@ class DeepEM(Reconstructor):
             keep_iterates=keep_iterates,
         )
         output = run_pipeline(problem.readings, problem.cache, model, options)
-        return output.convert_layout(problem.to_denoiser_layout, (len(y), -1))
+        output = replace(output, diagnostics=problem.part_diagnostics + output.diagnostics)
+        return output.convert_layout(problem.to_denoiser_layout, (problem.shape[0], -1))
 
     @override
     def forward(
         self,
-        y: Tensor,
+        y: Tensor | TensorList,
         physics: Physics,
         x_gt: Tensor | None = None,
         compute_metrics: bool = False,
         **kwargs: object,
     ) -> Tensor | tuple[Tensor, Metrics]:
-        """Reconstruct a batch.
+        """Reconstruct a batch, and warn once about each kind of fault that calibration finds.
 
         Args:
             y: The measurements.
@@ -204,19 +205,15 @@ class DeepEM(Reconstructor):
             TypeError: If the physics or its noise model is not supported.
             ValueError: If ``y`` does not match the physics, or the physics the model.
         """
-        output = self._run_pipeline(y, physics, uncertainty=False, keep_iterates=compute_metrics)
-        if any(diagnostic.kind == "noise_mismatch" for diagnostic in output.diagnostics):
-            warnings.warn(
-                "y contradicts physics.noise_model, so the noise was estimated from y. Update a "
-                "per-sample gain for each batch; see load_physics_generator_params of HDF5Dataset",
-                stacklevel=2,
-            )
+        problem = build_problem(y, physics, self.corrections)
+        output = self._run_pipeline(problem, uncertainty=False, keep_iterates=compute_metrics)
+        problem.report_faults(self, output.diagnostics)
         if compute_metrics:
             return output.image, _compute_convergence_metrics(output.iterates, x_gt)
         return output.image
 
     def reconstruct_with_details(
-        self, y: Tensor, physics: Physics, *, uncertainty: bool = True
+        self, y: Tensor | TensorList, physics: Physics, *, uncertainty: bool = True
     ) -> PipelineOutput:
         """Reconstruct a batch, and return the uncertainty and the diagnostics with the images.
 
@@ -231,7 +228,8 @@ class DeepEM(Reconstructor):
         Shape:
             ``image`` and ``std`` are ``(B, C, H, W)``. ``noise_variance``, ``drift`` and
             ``missing_count`` are ``(B, C)`` for a Hadamard camera and ``(B, 1)`` otherwise; the
-            image indices of a diagnostic refer to that array, flattened.
+            image indices of a diagnostic refer to that array, flattened. For a stack, they refer to
+            the array of one part, and ``noise_variance`` is 1, that of the whitened measurements.
 
         Raises:
             ValueError: If ``uncertainty`` is requested with a user's denoiser, solver or prior.
@@ -243,7 +241,8 @@ class DeepEM(Reconstructor):
             >>> DeepEM.pretrained().reconstruct_with_details(y, camera).std.shape
             torch.Size([2, 1, 16, 16])
         """
-        return self._run_pipeline(y, physics, uncertainty=uncertainty, keep_iterates=False)
+        problem = build_problem(y, physics, self.corrections)
+        return self._run_pipeline(problem, uncertainty=uncertainty, keep_iterates=False)
 
 
 class LinearEM(DeepEM):
@@ -275,51 +274,3 @@ class LinearEM(DeepEM):
         corrections: bool = True,
     ) -> None:
         super().__init__(None, 1, solver, prior, taylor_order, joint=joint, corrections=corrections)
-
-
-class PretrainedDenoiser(Denoiser):
-    """A shipped model as a denoiser of white Gaussian noise.
-
-    It accepts any number of channels, and sides of up to 2048 pixels.
-
-    Args:
-        model: ``"fast"``, ``"best"``, the path of a checkpoint of that architecture, or its model.
-        device: The device of the model.
-
-    Raises:
-        ValueError: If ``model`` has another architecture.
-
-    Example:
-        >>> PretrainedDenoiser()(torch.rand(2, 3, 20, 30), 0.1).shape
-        torch.Size([2, 3, 20, 30])
-    """
-
-    def __init__(
-        self, model: PathLike | Model = "fast", device: str | torch.device = "cpu"
-    ) -> None:
-        super().__init__()
-        network = load_model(model)
-        if not isinstance(network, UniversalModel):
-            raise ValueError(f"model must be a 'universal' model, got a {network.kind!r} one")
-        self.model = network
-        self.to(device).eval()
-
-    @override
-    def forward(self, x: Tensor, sigma: Tensor | float, **kwargs: object) -> Tensor:
-        """Denoise a batch.
-
-        Args:
-            x: Noisy images of shape ``(B, C, H, W)``.
-            sigma: The standard deviation of the noise: a number, or one value per image.
-            **kwargs: The arguments of other denoisers, which are ignored.
-
-        Returns:
-            Images with the shape of ``x``.
-
-        Raises:
-            ValueError: If ``sigma`` has neither 1 nor B values.
-        """
-        std = torch.as_tensor(sigma).to(x).flatten()
-        if len(std) not in (1, len(x)):
-            raise ValueError(f"sigma has {len(std)} values; expected 1 or {len(x)}")
-        return self.model.denoise_images(x, std)

@@ -86,6 +86,11 @@ class NoiseLevels:
         returns_counts = isinstance(noise_model, PoissonNoise) and not noise_model.normalize
         return cls(gain, std, gain if returns_counts else torch.ones_like(gain))
 
+    @property
+    def counts_photons(self) -> bool:
+        """Whether the noise is that of light, which implies non-negative images."""
+        return bool(self.gain.any())
+
     def convert_to_image_units(self, y: Tensor) -> Tensor:
         """Return ``scale · y`` for measurements of shape ``(B, ...)``."""
         return y * reshape_to_broadcast(self.scale.to(y), y.shape[1:])

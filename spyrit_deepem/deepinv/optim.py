@@ -3,14 +3,12 @@
 from dataclasses import replace
 
 import torch
-from deepinv.optim import DataFidelity
+from deepinv.optim import DataFidelity, L2Distance
 from deepinv.physics import Physics
 from torch import Tensor
 from typing_extensions import override
 
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.pipeline import calibrate
-from spyrit_deepem.calibration.readings import CalibrationOptions
 from spyrit_deepem.deepinv.problem import Problem, build_problem
 from spyrit_deepem.deepinv.step_factory import StepFactory
 from spyrit_deepem.solvers.priors import Prior
@@ -31,16 +29,11 @@ def _get_precision(measurements: Measurements) -> Tensor:
     return 1 / measurements.variance.masked_fill(measurements.variance == 0, 1)
 
 
-def _reset_outlying_estimates(x: Tensor, problem: Problem, measurements: Measurements) -> Tensor:
-    """Replace each image whose residual far exceeds that of a black image by a flat image."""
-    with torch.no_grad():
-        residual = _compute_residual(x, problem, measurements)
-        residual_norm = residual.view(len(x), -1).norm(dim=1)
-        value_norm = measurements.values.reshape(len(x), -1).norm(dim=1)
-    is_outlying = residual_norm > _MAX_RELATIVE_RESIDUAL * value_norm
-    is_outlying = is_outlying.repeat_interleave(problem.rows_per_image)[:, None]
-    estimate = problem.from_denoiser_layout(x)
-    return torch.where(is_outlying, measurements.mean, estimate.flatten(1)).view_as(estimate)
+@torch.no_grad()
+def _find_outlying_images(residual: Tensor, reference: Tensor, image_count: int) -> Tensor:
+    """Find the ``(B,)`` images whose ``residual`` far exceeds the measurements ``reference``."""
+    residual_norm = residual.reshape(image_count, -1).norm(dim=1)
+    return residual_norm > _MAX_RELATIVE_RESIDUAL * reference.reshape(image_count, -1).norm(dim=1)
 
 
 class BayesianFidelity(DataFidelity):
@@ -49,7 +42,8 @@ class BayesianFidelity(DataFidelity):
     .. math:: f(x) = \frac{1}{2} (m - H x)^\top V^{-1} (m - H x)
 
     ``HQS`` with step size 1 and a plug-and-play prior is then Deep EM, and can be unfolded or
-    trained as a deep equilibrium.
+    trained as a deep equilibrium. The distance ``d`` does not receive the physics and its noise,
+    so it is that of deepinv's ``L2``.
 
     Args:
         solver: ``"exact"``, ``"taylor"`` or ``"diagonal"`` (for Hadamard cameras only).
@@ -79,18 +73,20 @@ class BayesianFidelity(DataFidelity):
         corrections: bool = True,
     ) -> None:
         super().__init__()
+        self.d = L2Distance()
         self._step_factory = StepFactory(solver, prior, taylor_order)
         self.corrections = corrections
 
-    def _calibrate_readings(self, problem: Problem) -> Measurements:
-        options = CalibrationOptions(corrections=self.corrections)
-        return calibrate(problem.readings, problem.cache, options).measurements
+    def _calibrate_batch(self, y: Tensor, physics: Physics) -> tuple[Problem, Measurements]:
+        problem = build_problem(y, physics, self.corrections)
+        calibration = problem.calibrate_readings(self.corrections)
+        problem.report_faults(self, problem.part_diagnostics + calibration.diagnostics)
+        return problem, calibration.measurements
 
     @override
     def fn(self, x: Tensor, y: Tensor, physics: Physics, *args: object, **kwargs: object) -> Tensor:
         """Compute :math:`f(x)` for each image, with shape ``(B,)``."""
-        problem = build_problem(y, physics)
-        measurements = self._calibrate_readings(problem)
+        problem, measurements = self._calibrate_batch(y, physics)
         residual = _compute_residual(x, problem, measurements)
         weighted_squares = residual.square() * _get_precision(measurements)
         return weighted_squares.view(len(x), -1).sum(1) / 2
@@ -99,10 +95,21 @@ class BayesianFidelity(DataFidelity):
     def grad(
         self, x: Tensor, y: Tensor, physics: Physics, *args: object, **kwargs: object
     ) -> Tensor:
-        """Compute the gradient of :meth:`fn`, with the shape of ``x``."""
-        problem = build_problem(y, physics)
-        measurements = self._calibrate_readings(problem)
+        """Compute the gradient of :meth:`fn`, with the shape of ``x``.
+
+        Raises:
+            ValueError: If ``x`` has diverged. A gradient step is only stable below a step size of
+                twice the noise variance, divided by the squared norm of the operator.
+        """
+        problem, measurements = self._calibrate_batch(y, physics)
         residual = _compute_residual(x, problem, measurements)
+        white_response = problem.cache.operator.get_flat_response(residual)
+        if _find_outlying_images(residual, measurements.values.hypot(white_response), len(x)).any():
+            raise ValueError(
+                f"gradient steps on BayesianFidelity diverged to {x.abs().max():.2g}. Use its "
+                "prox: pass g_first=True to PGD, FISTA or PMD, or use HQS. Otherwise, start from "
+                "physics.A_dagger(y), with a stepsize below the noise variance over ||A||^2"
+            )
         gradient = problem.cache.operator.adjoint(residual * _get_precision(measurements))
         return problem.to_denoiser_layout(gradient)
 
@@ -135,10 +142,14 @@ class BayesianFidelity(DataFidelity):
         Returns:
             Images with the shape of ``x``.
         """
-        problem = build_problem(y, physics)
+        problem, measurements = self._calibrate_batch(y, physics)
         step = self._step_factory.get_step(problem.cache)
-        measurements = step.fit_amplitude(self._calibrate_readings(problem))
-        estimate = _reset_outlying_estimates(x, problem, measurements)
+        measurements = step.fit_amplitude(measurements)
+        residual = _compute_residual(x, problem, measurements)
+        is_outlying = _find_outlying_images(residual, measurements.values, len(x))
+        is_outlying = is_outlying.repeat_interleave(problem.rows_per_image)[:, None]
+        estimate = problem.from_denoiser_layout(x)
+        estimate = measurements.mean.where(is_outlying, estimate.flatten(1)).view_as(estimate)
         factor = torch.as_tensor(gamma).to(measurements.values).reshape(-1, 1)
         factor = factor.repeat_interleave(len(measurements) // len(factor), 0)
         measurements = replace(measurements, amplitude=factor * measurements.prior_scale)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from dataclasses import replace
 
 import torch
 from deepinv.physics import (
@@ -25,6 +26,7 @@ from spyrit_deepem.deepinv.stock_camera import (
 from spyrit_deepem.operators.base import clamp_round_off
 from spyrit_deepem.operators.hadamard import HadamardPatterns, parse_image_shape
 from spyrit_deepem.solvers.cache import get_operator_cache
+from spyrit_deepem.utils.reporting import warn_about_faults
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor
 
 #: The default of ``max_iter`` in ``LinearPhysics.compute_norm``, which passes it on.
@@ -239,7 +241,8 @@ class SplitHadamardCamera(LinearPhysics):
         counts = levels.convert_to_image_units(self._interleave_readings(y)).flatten(0, 1)
         detector = levels.build_detector(y.shape[1], counts)
         unit = counts.new_ones(len(counts), 1)
-        return Readings(counts, "pairs", detector, unit=unit, is_normalized=True)
+        readings = Readings(counts, "pairs", detector, unit=unit, is_normalized=True)
+        return replace(readings, is_nonnegative=levels.counts_photons)
 
     def differenced(self, y: Tensor) -> tuple[Tensor, SinglePixelCamera]:
         """Express a scan as one of an orthonormal ``SinglePixelCamera`` with white Gaussian noise.
@@ -265,6 +268,7 @@ class SplitHadamardCamera(LinearPhysics):
         patterns = self.patterns
         readings = self.build_readings(y, NoiseLevels.from_noise_model(self.noise_model, len(y)))
         calibration = calibrate(readings, get_operator_cache(patterns), CalibrationOptions())
+        warn_about_faults(self, calibration.diagnostics)
         values = calibration.measurements.values.unflatten(0, y.shape[:2])
         variance = calibration.measurements.mean_variance.detach().view(len(y), -1).mean(1)
         sigma = (variance / patterns.pixel_count).sqrt().squeeze()

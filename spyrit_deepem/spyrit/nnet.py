@@ -1,7 +1,10 @@
 """A shipped model as the ``denoi`` module of SPyRiT's own networks."""
 
+import traceback
+from functools import lru_cache
+
 import torch
-from spyrit.core import meas
+from spyrit.core import meas, recon
 from torch import Tensor, nn
 
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
@@ -17,6 +20,20 @@ from spyrit_deepem.utils.tensors import pad_to_powers_of_two
 
 #: Measurements that are recomputed from an image have no faults of the instrument left to find.
 _PIPELINE_OPTIONS = PipelineOptions(CalibrationOptions(corrections=False))
+#: The operator of a calling network is converted once, not in every call.
+_get_layout = lru_cache(maxsize=1)(OperatorLayout)
+
+
+def _find_calling_operator() -> meas.Linear | None:
+    """Return the ``acqu`` of the innermost network on the call stack, if there is one.
+
+    SPyRiT passes a denoiser nothing but images, and those of ``DCNet`` do not reveal the patterns.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        caller = frame.f_locals.get("self")
+        if isinstance(caller, recon.FullNet | recon.LearnedPGD):
+            return getattr(caller, "acqu", None)
+    return None
 
 
 class PretrainedDenoiser(nn.Module):
@@ -27,9 +44,8 @@ class PretrainedDenoiser(nn.Module):
 
     Args:
         model: ``"fast"``, ``"best"``, the path of a checkpoint, or a model.
-        meas_op: The operator :math:`H` of the network. By default, the measured Walsh
-            functions are inferred from the batch, which suits ``HadamSplit2d`` only. Pass it in
-            ``DCNet``, whose completion fills the unmeasured coefficients.
+        meas_op: The operator :math:`H`; by default, that of the SPyRiT network that calls the
+            denoiser. Outside a network, the measured Walsh functions are inferred from the batch.
         device: The device of the model.
 
     Shape:
@@ -85,8 +101,9 @@ class PretrainedDenoiser(nn.Module):
         Raises:
             ValueError: If ``x`` is not a batch of images of the operator.
         """
-        if self._layout is not None:
-            batch = self._layout.describe_images(x)
+        acqu = _find_calling_operator() if self._layout is None else self._layout.acqu
+        if acqu is not None:
+            batch = (self._layout or _get_layout(acqu)).describe_images(x)
             images = self._reconstruct_images(batch.from_denoiser_layout(x), batch.cache)
             return batch.to_spyrit_layout(images)
         if x.ndim < 2 or x.numel() == 0:

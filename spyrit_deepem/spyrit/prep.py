@@ -99,7 +99,7 @@ class UnsplitCalibrate(prep.UnsplitRescale):
         return self.detector.broadcast_to_rows((*y.shape[:-1], 1), y)
 
     def get_declared_unit(self, y: Tensor) -> Tensor | None:
-        """Return the ``(..., 1)`` counts per white pixel for counts ``y``; None without ``alpha``."""
+        """Return the ``(..., 1)`` counts per white pixel for counts ``y``; None without α."""
         if self.alpha is None:
             return None
         light_level = self.alpha.alpha if isinstance(self.alpha, nn.Module) else self.alpha

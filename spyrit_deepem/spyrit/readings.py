@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.calibration.readings import Readings
 from spyrit_deepem.spyrit.layout import BatchLayout
-from spyrit_deepem.spyrit.trainable import get_differential
-from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
+from spyrit_deepem.utils.tensors import RealArray, get_differential, to_real_tensor
 
 #: The base classes of all of SPyRiT's noise models.
 NOISE_CLASSES = (noise.Gaussian, noise.Poisson, noise.PoissonGaussian)
@@ -40,7 +39,7 @@ def convert_noise_model(noise_model: nn.Module) -> Detector | None:
 
 
 def reparameterize_noise(y: Tensor, light: Tensor, noise_model: nn.Module) -> Tensor:
-    """Give noisy counts ``y`` the gradient of ``mean + std · ε``, for noiseless values ``light``."""
+    """Give noisy counts ``y`` the gradient of ``mean + std · ε``, for the noiseless ``light``."""
     if not isinstance(noise_model, NOISE_CLASSES):
         return y
     gain, dark, read_std = (getattr(noise_model, name, 0.0) for name in ("g", "mu", "sigma"))

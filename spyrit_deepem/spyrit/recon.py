@@ -27,8 +27,8 @@ from spyrit_deepem.solvers.priors import Prior
 from spyrit_deepem.spyrit.inverse import BayesianCompletion
 from spyrit_deepem.spyrit.layout import BatchLayout, OperatorLayout
 from spyrit_deepem.spyrit.prep import UnsplitCalibrate, estimate_unit, interpret_preprocessing
-from spyrit_deepem.spyrit.state import StateDict, check_operator_state
 from spyrit_deepem.spyrit.readings import reparameterize_noise
+from spyrit_deepem.spyrit.state import StateDict, check_operator_state
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.reporting import warn_about_faults
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor

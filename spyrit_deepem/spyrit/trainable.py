@@ -20,11 +20,7 @@ from spyrit_deepem.solvers.priors import Prior, StationaryPrior
 from spyrit_deepem.solvers.steps import DataStep
 from spyrit_deepem.solvers.systems import build_system
 from spyrit_deepem.solvers.systems.base import Eigenbasis, System
-
-
-def get_differential(values: Tensor) -> Tensor:
-    """Return zeros that have the gradient of ``values``."""
-    return values - values.detach()
+from spyrit_deepem.utils.tensors import get_differential
 
 
 class TrainablePatterns(MatrixPatterns):
@@ -103,7 +99,7 @@ class _DifferentiableSystem(System):
 
 
 def track_pattern_gradients(step: DataStep, patterns: Patterns) -> bool:
-    """Check whether the ``patterns`` of ``step`` are trainable, and if so differentiate through it."""
+    """Make ``step`` differentiable in its ``patterns``; return False if they are constant."""
     is_trainable = isinstance(patterns.line_patterns or patterns, TrainablePatterns)
     if is_trainable:
         step.system = _DifferentiableSystem(patterns, step.prior)

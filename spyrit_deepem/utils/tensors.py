@@ -62,6 +62,9 @@ def to_floating_tensor(counts: RealArray, dtype: torch.dtype) -> Tensor:
     """Return a float32 or float64 tensor unchanged, and convert any other counts to ``dtype``."""
     if isinstance(counts, Tensor) and counts.dtype in (torch.float32, torch.float64):
         return counts
+    if isinstance(counts, Tensor) and not counts.is_complex():
+        # Wide integers would otherwise pass through float64, which Apple's MPS lacks.
+        return counts.to(dtype)
     return to_real_tensor(counts, "measurements").to(dtype)
 
 
@@ -100,6 +103,11 @@ def reshape_to_broadcast(values: Tensor, image_shape: tuple[int, ...]) -> Tensor
     """View one value per image as ``(B, 1, ..., 1)``, to broadcast to ``(B, *image_shape)``."""
     singleton_axes = [1] * len(image_shape)
     return values.view(-1, *singleton_axes)
+
+
+def get_differential(values: Tensor) -> Tensor:
+    """Return zeros that have the gradient of ``values``."""
+    return values - values.detach()
 
 
 def pad_to_powers_of_two(planes: Tensor) -> Tensor:

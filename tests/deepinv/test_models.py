@@ -155,7 +155,7 @@ def test_invalid_input_raises(x, camera):
         DeepEM(dinv.models.MedianFilter(3)).reconstruct_with_details(y, camera)
     with pytest.raises(ValueError, match="joint=True is not supported"):
         DeepEM(dinv.models.MedianFilter(3), joint=True)(y, camera)
-    with pytest.raises(ValueError, match=r"joint=True.*Denoising"):
+    with pytest.raises(ValueError, match=r"joint=True.*matrix-free"):
         LinearEM(joint=True)(x, dinv.physics.Denoising())
 
 
