@@ -13,10 +13,10 @@ from torch import Tensor
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.calibration.readings import ScanReadings
+from spyrit_deepem.fitting import build_pipeline_options, check_scan_type
 from spyrit_deepem.operators.fourier import FourierPatterns
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.pipeline import calibrate_batch
-from spyrit_deepem.reconstruction import build_pipeline_options, check_scan_type
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.spectral.subspace import fit_subspace
 

@@ -8,14 +8,16 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
-from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.acquisition.scan import Acquisition
-from spyrit_deepem.calibration.readings import CalibrationOptions, ScanReadings
+from spyrit_deepem.fitting import (
+    build_pipeline_options,
+    check_reference,
+    check_scan_type,
+    fit_scans,
+)
 from spyrit_deepem.io.priors import load_prior
 from spyrit_deepem.networks.checkpoint import SHIPPED_MODELS, load_model
 from spyrit_deepem.networks.linear import LinearModel
@@ -24,21 +26,14 @@ from spyrit_deepem.networks.pseudo_inverse import PseudoInverseModel
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.operators.blur import BlurredOperator
 from spyrit_deepem.pipeline import (
-    PipelineOptions,
     PipelineOutput,
-    calibrate_batch,
-    reconstruct_calibration,
 )
-from spyrit_deepem.quantification.fit import Fit, Images
-from spyrit_deepem.quantification.transforms import parse_endmembers, subtract_dark, unmix_channels
+from spyrit_deepem.quantification.transforms import parse_endmembers
 from spyrit_deepem.result import Result
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.solvers.priors import DensePrior, StationaryPrior
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.tensors import RealArray, check_array_size, resolve_device, to_real_tensor
-
-#: In nm: the round-off of wavelengths that were stored as text, far below a channel's width.
-_WAVELENGTH_TOLERANCE = 0.01
 
 
 @lru_cache(maxsize=8)
@@ -81,111 +76,6 @@ def _describe_prior(prior: PathLike | StationaryPrior | DensePrior | None) -> st
     if prior is None:
         return "built-in"
     return os.fspath(prior) if isinstance(prior, str | os.PathLike) else type(prior).__name__
-
-
-def _check_reference(name: str, reference: Acquisition, scan: Acquisition) -> None:
-    """Check that the white or the dark scan has the patterns and the channels of ``scan``."""
-    check_scan_type(reference, name)
-    if reference.patterns != scan.patterns:
-        raise ValueError(f"{name} has {reference.patterns!r}; expected {scan.patterns!r}")
-    channel_shape = np.shape(scan.wavelengths)  # type: ignore[arg-type]
-    if reference.batch_shape not in (scan.batch_shape, channel_shape):
-        raise ValueError(
-            f"{name} has the batch shape {reference.batch_shape}; expected that of the scan, "
-            f"{scan.batch_shape}, or that of its channels, {channel_shape}"
-        )
-    wavelengths = [
-        np.zeros(1) if item.wavelengths is None else item.wavelengths for item in (reference, scan)
-    ]
-    difference = np.abs(wavelengths[0] - wavelengths[1]).max()
-    if difference > _WAVELENGTH_TOLERANCE:
-        raise ValueError(f"the wavelengths of {name} differ from the scan's by {difference:g}")
-
-
-def check_scan_type(scan: object, name: str) -> None:
-    """Raise ``TypeError`` unless the parameter ``name`` is an :class:`Acquisition`."""
-    if not isinstance(scan, Acquisition):
-        raise TypeError(f"{name} must be an Acquisition (see read), got {type(scan).__name__}")
-
-
-def build_pipeline_options(scan: Acquisition, joint: bool, corrections: bool) -> PipelineOptions:
-    """Describe the channels and the frames of ``scan`` to the pipeline."""
-    is_spectral = joint and scan.wavelengths is not None
-    return PipelineOptions(
-        CalibrationOptions(corrections=corrections),
-        channel_count=scan.batch_shape[-1] if is_spectral else 1,
-        joint=is_spectral,
-        frame_count=scan.batch_shape[0] if joint and scan.is_video else 1,
-        output_device=torch.device("cpu"),
-    )
-
-
-def _fit_scans(
-    scans: dict[str, Acquisition],
-    spectra: Tensor | None,
-    patterns: Operator,
-    model: Model,
-    options: PipelineOptions,
-    device: torch.device,
-) -> tuple[Fit, PipelineOutput]:
-    """Calibrate the sample and any white and dark scan once each, and reconstruct the first two."""
-    scan = scans["sample"]
-    cache = get_operator_cache(scan.patterns)
-    calibrations = {
-        name: calibrate_batch(ScanReadings(item, device), cache, options)
-        for name, item in scans.items()
-    }
-    calibration = calibrations.pop("sample")
-    reference_diagnostics = tuple(
-        replace(item, description=f"in the {name} scan, {item.description}", indices=(), images=())
-        for name, reference in calibrations.items()
-        for item in reference.diagnostics
-    )
-    calibration = replace(calibration, diagnostics=calibration.diagnostics + reference_diagnostics)
-    dark = calibrations["dark"].measurements if "dark" in scans else None
-
-    def reconstruct_rows(
-        rows: Measurements, spectra: Tensor | None, options: PipelineOptions
-    ) -> tuple[Images, PipelineOutput]:
-        if spectra is not None:
-            rows = unmix_channels(rows, spectra)
-            options = replace(options, joint=False, channel_count=len(spectra))
-        output = reconstruct_calibration(
-            replace(calibration, measurements=rows), cache, model, options
-        )
-        rows = rows.rescale_to_finer_grid(patterns.pixel_count / scan.patterns.pixel_count)
-        return Images(_keep_on_cpu(rows), output.image, output.std), output
-
-    white = None
-    if "white" in scans:
-        white_channels = subtract_dark(calibrations["white"].measurements, dark)
-        lamp = None
-        if spectra is not None:
-            # The illumination is one spectrum times one image, which divides every abundance map.
-            lamp = white_channels.mean.cpu().double().view(-1, spectra.shape[1]).mean(0, True)
-            spectra = spectra * lamp
-        white, _ = reconstruct_rows(white_channels, lamp, replace(options, frame_count=1))
-    channels = subtract_dark(calibration.measurements, dark)
-    sample, output = reconstruct_rows(channels, spectra, options)
-    fit = Fit(
-        patterns=patterns,
-        operator=(options.output_cache or cache).operator,
-        channels=_keep_on_cpu(channels),
-        sample=sample,
-        white=white,
-        dark=None if dark is None else _keep_on_cpu(dark),
-        spectra=spectra,
-        has_flux=scan.patterns.has_redundant_sums and scan.layout in SPLIT_LAYOUTS,
-        is_completed=not isinstance(model, PseudoInverseModel),
-    )
-    return fit, output
-
-
-def _keep_on_cpu(measurements: Measurements) -> Measurements:
-    """Return only the fields of ``measurements`` that a result needs, on the CPU."""
-    return Measurements(
-        measurements.values.cpu(), measurements.variance.cpu(), measurements.mean.cpu()
-    )
 
 
 def _warn_about_faults(scan: Acquisition, output: PipelineOutput) -> None:
@@ -269,7 +159,7 @@ def reconstruct(
     scans = {"sample": scan.select(wavelength_range, binning)}
     for name, reference in (("white", white), ("dark", dark)):
         if reference is not None:
-            _check_reference(name, reference, scan)
+            check_reference(name, reference, scan)
             scans[name] = reference.select(wavelength_range, binning)
     scan = scans["sample"]
     spectra = None if endmembers is None else parse_endmembers(endmembers, scan.wavelengths)
@@ -289,7 +179,7 @@ def reconstruct(
         output_cache=_build_output_cache(operator, network, prior),
     )
     with torch.inference_mode():
-        fit, output = _fit_scans(scans, spectra, patterns, network, options, device)
+        fit, output = fit_scans(scans, spectra, patterns, network, options, device)
         image, std = fit.divide_by_white()
     _warn_about_faults(scan, output)
     settings: dict[str, object] = {

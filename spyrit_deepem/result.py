@@ -260,10 +260,20 @@ class Result:
         extras: dict[str, NDArray[np.generic]] = {"noise_std": self.noise_std}
         if isinstance(self.fit.patterns, HadamardPatterns):
             extras["indices"] = self.fit.patterns.indices.numpy()
-        cube = Cube.from_scan(self.scan, self.image, self.std, metadata, extras)
-        if self.fit.spectra is not None:
-            return replace(cube, wavelengths=None, is_rgb=False, units="abundance")
-        return cube if self.fit.white is None else replace(cube, units="reflectance")
+        scan = self.scan
+        units = UNITS if self.fit.white is None else "reflectance"
+        return Cube(
+            image=self.image,
+            std=self.std,
+            wavelengths=self.wavelengths,
+            wavelength_unit=scan.wavelength_unit,
+            upside_down=scan.upside_down,
+            settings=metadata,
+            extras=extras,
+            is_video=scan.is_video,
+            is_rgb=scan.is_rgb and self.wavelengths is not None,
+            units=units if self.fit.spectra is None else "abundance",
+        )
 
     def _draw_report(self, figure: "Figure", regions: RealArray | None) -> "Figure":
         # Matplotlib is slow to import, and most programs draw no report.
@@ -275,7 +285,7 @@ class Result:
         if units != UNITS:
             images = self.fit.compute_channel_images().numpy()
             images = images.reshape(*self.scan.batch_shape, *self.fit.operator.shape)
-            cube = Cube.from_scan(self.scan, images, None, cube.settings, cube.extras)
+            cube = replace(cube, image=images, std=None, wavelengths=self.scan.wavelengths)
         index = select_report_image(cube, self.diagnostics)
         rows = slice(index, index + 1)
         report_data = ReportData(

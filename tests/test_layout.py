@@ -19,6 +19,7 @@ LAYERS = [
     "planning",
     "reconstruction",
     "result",
+    "fitting",
     "pipeline",
     "plotting",
     "io",

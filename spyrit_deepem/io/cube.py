@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.io.arrays import Array
 from spyrit_deepem.utils.formats import FORMAT_VERSIONS
 from spyrit_deepem.utils.safetensors_files import JsonObject
@@ -43,28 +42,6 @@ class Cube:
     is_video: bool = False
     is_rgb: bool = False
     units: str = UNITS
-
-    @classmethod
-    def from_scan(
-        cls,
-        scan: Acquisition,
-        image: NDArray[np.float32],
-        std: NDArray[np.float32] | None,
-        settings: JsonObject,
-        extras: Mapping[str, Array],
-    ) -> "Cube":
-        """Combine the images of ``scan`` with its axis metadata."""
-        return cls(
-            image=image,
-            std=std,
-            wavelengths=scan.wavelengths,
-            wavelength_unit=scan.wavelength_unit,
-            upside_down=scan.upside_down,
-            settings=settings,
-            extras=extras,
-            is_video=scan.is_video,
-            is_rgb=scan.is_rgb,
-        )
 
     @property
     def planes(self) -> NDArray[np.float32]:

@@ -3,17 +3,24 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from spyrit_deepem.operators.fourier import FourierPatterns
-    from spyrit_deepem.operators.hadamard import HadamardPatterns
-
 #: Round-off of a sum over many pixels, in units of the machine epsilon times its largest value.
 _ROUND_OFF_EPSILONS = 64
+
+
+class FourierBasis(Protocol):
+    """Measurements that are the real and the imaginary parts of Fourier coefficients."""
+
+    shape: tuple[int, int]
+    phase_count: int
+
+    @property
+    def frequencies(self) -> Tensor:
+        """The ``(F, 2)`` vertical and horizontal frequencies, in acquisition order."""
 
 
 class Operator(ABC):
@@ -44,12 +51,12 @@ class Operator(ABC):
         return math.prod(self.shape)
 
     @property
-    def walsh_basis(self) -> "HadamardPatterns | None":
-        """The operator as a subset of the Walsh basis, which enables the fast paths, or None."""
+    def walsh_basis(self) -> Any:
+        """The operator as ``HadamardPatterns``, which enables the fast paths, or None."""
         return None
 
     @property
-    def fourier_basis(self) -> "FourierPatterns | None":
+    def fourier_basis(self) -> FourierBasis | None:
         """The operator as a list of Fourier coefficients, which enables a fast solver, or None."""
         return None
 

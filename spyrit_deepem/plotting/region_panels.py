@@ -1,5 +1,7 @@
 """The panels of the report that show regions and their means."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
@@ -32,7 +34,7 @@ def draw_regions(panels: dict[str, Axes], report: ReportData, means: RegionMeans
         weights = report.cube.orient_images(means.weights[region].reshape(image.shape))
         opacity = _MASK_OPACITY * weights / weights.max()
         panels["masks"].imshow(weights, cmap=ListedColormap([color]), alpha=opacity)
-        style = {"color": color, "label": f"region {label}"}
+        style: dict[str, Any] = {"color": color, "label": f"region {label}"}
         if len(coordinates) < _MIN_BAND_LENGTH:
             positions = coordinates if means.coordinates else [label]
             axes.errorbar(positions, mean[region], std[region], fmt="o", capsize=3, **style)

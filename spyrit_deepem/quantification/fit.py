@@ -8,9 +8,10 @@ from torch import Tensor
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.quantification.means import RegionEstimator
-from spyrit_deepem.quantification.transforms import repeat_rows
+from spyrit_deepem.quantification.transforms import tile_row_indices
 
-#: A pixel of the white image is unlit below this many standard errors of that image's mean.
+#: A region of the white image is unlit below this many of its standard errors, and a pixel below
+#: this many standard errors of the image mean.
 _MIN_WHITE_SCORE = 3
 
 
@@ -78,21 +79,20 @@ class Fit:
 
     def measure_regions(self, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Compute the ``(B, R)`` means of ``(R, *shape)`` weights, and their covariance."""
-        estimator = RegionEstimator.from_regions(
-            self.operator, weights, self.has_flux, self.is_completed
-        )
+        estimator = RegionEstimator(self.operator, weights, self.has_flux, self.is_completed)
         mean, covariance = estimator.estimate_means(self.sample.measurements, self.sample.image)
         if self.white is None:
             return mean, covariance
-        rows = repeat_rows(len(self.white.image), len(mean))
+        rows = tile_row_indices(len(self.white.image), len(mean))
         white_estimates = estimator.estimate_means(self.white.measurements, self.white.image)
         white_mean, white_covariance = (values[rows] for values in white_estimates)
-        divisor = white_mean.where(white_mean > 0, torch.nan)
+        white_std = white_covariance.diagonal(dim1=1, dim2=2).sqrt()
+        divisor = white_mean.where(white_mean > _MIN_WHITE_SCORE * white_std, torch.nan)
         ratio = mean / divisor
         covariance += ratio[:, None] * ratio[..., None] * white_covariance
         if self.dark is not None and self.spectra is None:
             # The noise of the dark scan is common to both, so part of it cancels in the ratio.
             dark_covariance = estimator.propagate_noise(self.dark)
-            dark_covariance = dark_covariance[repeat_rows(len(self.dark), len(mean))]
+            dark_covariance = dark_covariance[tile_row_indices(len(self.dark), len(mean))]
             covariance -= (ratio[:, None] + ratio[..., None]) * dark_covariance
         return ratio, covariance / (divisor[:, None] * divisor[..., None])

@@ -1,7 +1,6 @@
 """The data-consistent means of regions, and the covariance of their errors."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -57,80 +56,71 @@ def _propagate_variances(weights: Tensor, variances: Tensor) -> Tensor:
     return ((weights * variances[:, None]) @ weights.T).double()
 
 
-@dataclass(frozen=True)
 class RegionEstimator:
     """The linear estimates of the means of R regions.
 
-    Attributes:
+    Args:
         operator: ``H``, on the grid of the images.
-        measurement_weights: ``a``, of shape ``(R, M)``.
-        image_weights: ``u``, of shape ``(R, *shape)``.
+        weights: ``w``, in float64, of shape ``(R, *shape)``.
         has_flux: Whether the sums of the readings measure the mean of each image.
         is_completed: Whether the images estimate their unmeasured part, or leave it at zero.
     """
 
-    operator: Operator
-    measurement_weights: Tensor
-    image_weights: Tensor
-    has_flux: bool
-    is_completed: bool
-
-    @classmethod
-    def from_regions(
-        cls, operator: Operator, weights: Tensor, has_flux: bool, is_completed: bool
-    ) -> "RegionEstimator":
-        """Split the float64 ``(R, *shape)`` weights into a measured and an unmeasured part."""
-        measurement_weights = _fit_measurement_weights(operator, weights)
-        image_weights = weights - operator.adjoint(measurement_weights)
-        return cls(operator, measurement_weights, image_weights, has_flux, is_completed)
+    def __init__(
+        self, operator: Operator, weights: Tensor, has_flux: bool, is_completed: bool
+    ) -> None:
+        self._operator = operator
+        self._step = get_operator_cache(operator).step
+        self._has_flux = has_flux
+        self._is_completed = is_completed
+        self._measurement_weights = _fit_measurement_weights(operator, weights)
+        self._image_weights = weights - operator.adjoint(self._measurement_weights)
 
     def propagate_noise(self, measurements: Measurements) -> Tensor:
         """Compute the ``(B, R, R)`` covariance of the measured part, from the present values."""
         variance = measurements.variance.nan_to_num(posinf=0)
 
         def propagate_chunk(rows: slice) -> Tensor:
-            return _propagate_variances(self.measurement_weights, variance[rows])
+            return _propagate_variances(self._measurement_weights, variance[rows])
 
-        chunk_size = get_chunk_size(self.measurement_weights.numel(), variance)
+        chunk_size = get_chunk_size(self._measurement_weights.numel(), variance)
         return map_chunks(propagate_chunk, len(variance), chunk_size)
 
     def estimate_means(self, measurements: Measurements, images: Tensor) -> tuple[Tensor, Tensor]:
         """Estimate the ``(B, R)`` means and their covariance; NaN for an image without data."""
         values = measurements.values
         if not measurements.is_pooled:
-            values = values.where(measurements.variance.isfinite(), self.operator.measure(images))
-        means = values @ self.measurement_weights.to(values).T
-        means += images.flatten(1) @ self.image_weights.flatten(1).to(images).T
+            values = values.where(measurements.variance.isfinite(), self._operator.measure(images))
+        means = values @ self._measurement_weights.to(values).T
+        means += images.flatten(1) @ self._image_weights.flatten(1).to(images).T
         return means.double(), self._compute_covariance(measurements, images)
 
     def _compute_error_weights(self, noise_level: float) -> tuple[Tensor, Tensor]:
         """Express the error by the noise and by the whitened scene, for the linear data step."""
-        step = get_operator_cache(self.operator).step
-        cosine = get_cosine_transform(step.prior.shape)
-        spectrum = step.prior.spectrum.clone()
-        spectrum[0, 0] *= not self.has_flux
-        values = self.operator.measure(cosine.transpose(spectrum * cosine(self.image_weights)))
-        dual = step.system.solve_dual(values, torch.full_like(values[:, :1], noise_level))
-        dual = dual * self.is_completed
-        coefficients = cosine(self.image_weights - self.operator.adjoint(dual))
-        return self.measurement_weights + dual, cosine.transpose(spectrum.sqrt() * coefficients)
+        cosine = get_cosine_transform(self._step.prior.shape)
+        spectrum = self._step.prior.spectrum.clone()
+        spectrum[0, 0] *= not self._has_flux
+        values = self._operator.measure(cosine.transpose(spectrum * cosine(self._image_weights)))
+        dual = self._step.system.solve_dual(values, torch.full_like(values[:, :1], noise_level))
+        dual = dual * self._is_completed
+        coefficients = cosine(self._image_weights - self._operator.adjoint(dual))
+        return self._measurement_weights + dual, cosine.transpose(spectrum.sqrt() * coefficients)
 
     def _compute_covariance(self, measurements: Measurements, images: Tensor) -> Tensor:
-        region_count = len(self.image_weights)
+        region_count = len(self._image_weights)
         shape = (len(images), region_count, region_count)
         check_array_size(shape, "the covariance of the regions")
-        covariance = self.image_weights.new_full(shape, torch.nan)
-        step = get_operator_cache(self.operator).step
-        amplitude = step.fit_amplitude(measurements).prior_scale
-        prior_variance = step.system.get_diagonal(images)
+        covariance = self._image_weights.new_full(shape, torch.nan)
+        amplitude = self._step.fit_amplitude(measurements).prior_scale
+        prior_variance = self._step.system.get_diagonal(images)
         typical_variance = float(prior_variance[prior_variance > 0].median())
-        if self.has_flux:
-            prior_variance = step.get_contrast_variances(images)
+        if self._has_flux:
+            prior_variance = self._step.get_contrast_variances(images)
         relative_noise = measurements.mean_variance / amplitude / typical_variance
         levels = relative_noise[:, 0].clamp(*_RELATIVE_NOISE_RANGE).log()
         levels = (levels / math.log(_NOISE_LEVEL_RATIO)).round()
         levels[measurements.is_empty] = torch.nan
-        chunk_size = get_chunk_size(self.image_weights.numel(), images)
+        chunk_size = get_chunk_size(self._image_weights.numel(), images)
         for level in levels[levels.isfinite()].unique().tolist():
             noise_level = typical_variance * _NOISE_LEVEL_RATIO**level
             noise_weights, detail_weights = self._compute_error_weights(noise_level)

@@ -1,9 +1,12 @@
 """Linear transforms of the measurements: dark subtraction and spectral unmixing."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.utils.chunks import map_chunks
@@ -16,7 +19,7 @@ _VARIANCE_FLOOR_FRACTION = 0.1
 _MIN_SINGULAR_VALUE = 1e-5
 
 
-def repeat_rows(row_count: int, total_count: int) -> Tensor:
+def tile_row_indices(row_count: int, total_count: int) -> Tensor:
     """Index the rows of a reference scan for a batch that holds a whole number of its copies."""
     return torch.arange(total_count) % row_count
 
@@ -25,10 +28,12 @@ def subtract_dark(measurements: Measurements, dark: Measurements | None) -> Meas
     """Subtract the measurements of a dark scan, and add its noise variance."""
     if dark is None:
         return measurements
-    dark = dark[repeat_rows(len(dark), len(measurements))]
+    dark = dark[tile_row_indices(len(dark), len(measurements))]
     variance = measurements.variance + dark.variance
     values = (measurements.values - dark.values).where(variance.isfinite(), 0)
-    return Measurements(values, variance, measurements.mean - dark.mean)
+    return replace(
+        measurements, values=values, variance=variance, mean=measurements.mean - dark.mean
+    )
 
 
 def parse_endmembers(endmembers: RealArray, wavelengths: NDArray[np.float64] | None) -> Tensor:
@@ -47,7 +52,7 @@ def parse_endmembers(endmembers: RealArray, wavelengths: NDArray[np.float64] | N
             "one value for each channel, after wavelength_range and binning"
         )
     check_finite(spectra, "endmembers")
-    rank = torch.linalg.matrix_rank(torch.nn.functional.normalize(spectra), _MIN_SINGULAR_VALUE)
+    rank = torch.linalg.matrix_rank(normalize(spectra), _MIN_SINGULAR_VALUE)
     if rank < len(spectra):
         raise ValueError(f"the {len(spectra)} endmembers are linearly dependent: rank {rank}")
     return spectra
@@ -82,9 +87,15 @@ def unmix_channels(measurements: Measurements, spectra: Tensor) -> Measurements:
 
     def unmix_cube(cubes: slice) -> list[Tensor]:
         cube = measurements[cubes.start * spectra.shape[1] : cubes.stop * spectra.shape[1]]
-        mean_variance = cube.mean_variance.masked_fill(cube.is_empty[:, None], torch.inf)
-        mean, _ = _fit_spectra(cube.mean, mean_variance, spectra)
-        return [part[None] for part in (*_fit_spectra(cube.values, cube.variance, spectra), mean)]
+        values, variance = _fit_spectra(cube.values, cube.variance, spectra)
+        channel_variance = cube.mean_variance.masked_fill(cube.is_empty[:, None], torch.inf)
+        mean, pooled_variance = _fit_spectra(cube.mean, channel_variance, spectra)
+        if cube.noise_sample is not None:
+            # Noise that the channels share, such as that of the lamp, does not average out.
+            noise = normalize(cube.noise_sample) * cube.mean_variance.sqrt()
+            energy = _fit_spectra(noise, channel_variance, spectra)[0].square().sum(1, keepdim=True)
+            variance = variance * (energy / pooled_variance).nan_to_num(1).clamp_min(1)
+        return [values[None], variance[None], mean[None]]
 
     parts = map_chunks(unmix_cube, len(measurements) // spectra.shape[1], 1)
     return Measurements(*(part.flatten(0, 1) for part in parts))

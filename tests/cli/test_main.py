@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -39,3 +40,12 @@ def test_programming_error_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr("spyrit_deepem.cli.calibrate.run_command", raise_runtime_error)
     with pytest.raises(RuntimeError, match="shape mismatch"):
         main(["calibrate", "scan.npz", "-o", "detector.npz"])
+
+
+def test_help_is_escaped_for_a_stream_with_a_legacy_code_page(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
+    monkeypatch.setattr(sys, "stdout", stream)
+    monkeypatch.setattr("spyrit_deepem.cli.plan.__doc__", "α")
+    with pytest.raises(SystemExit, match="0"):
+        main(["plan", "--help"])
+    assert rb"\u03b1" in stream.buffer.getvalue()

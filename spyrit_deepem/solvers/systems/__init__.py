@@ -27,7 +27,7 @@ def build_system(operator: Operator, prior: Prior) -> System:
         if operator.walsh_basis is not None:
             return StationarySystem(operator.walsh_basis, prior)
         if operator.fourier_basis is not None:
-            return FourierSystem(operator.fourier_basis, prior)
+            return FourierSystem(operator, operator.fourier_basis.frequencies, prior)
         if operator.line_patterns is not None:
             return LineSystem(operator, operator.line_patterns, prior)
         if not isinstance(operator, Patterns):

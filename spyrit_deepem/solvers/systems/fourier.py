@@ -13,7 +13,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from typing_extensions import override
 
-from spyrit_deepem.operators.fourier import FourierPatterns, compute_flat_indices, wrap_frequencies
+from spyrit_deepem.operators.base import Operator
+from spyrit_deepem.operators.fourier import compute_flat_indices, wrap_frequencies
 from spyrit_deepem.operators.transforms import (
     SeparableTransform,
     build_cosine_matrix,
@@ -139,17 +140,18 @@ class FourierSystem(System):
     """The system for Fourier patterns. Its solutions are ``z`` for the distinct, normalised rows.
 
     Args:
-        patterns: The measured frequencies.
+        patterns: The operator.
+        frequencies: ``(F, 2)``: the frequency of each pair of its measurements.
         prior: The prior.
     """
 
     is_nearly_diagonal = True
 
-    def __init__(self, patterns: FourierPatterns, prior: StationaryPrior) -> None:
+    def __init__(self, patterns: Operator, frequencies: Tensor, prior: StationaryPrior) -> None:
         super().__init__(patterns)
-        shape = patterns.shape
-        indices = compute_flat_indices(patterns.frequencies, shape)
-        conjugate_indices = compute_flat_indices(-patterns.frequencies, shape)
+        shape = prior.shape
+        indices = compute_flat_indices(frequencies, shape)
+        conjugate_indices = compute_flat_indices(-frequencies, shape)
         # Conjugation flips the sign of the imaginary part, so it is zero if self-conjugate.
         imaginary_signs = (conjugate_indices - indices).sign()
         signs = torch.stack([torch.ones_like(indices), imaginary_signs], 1).flatten()
