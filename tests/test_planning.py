@@ -23,14 +23,13 @@ def test_plan_predicts_the_errors_of_scans_with_its_duration(scenes, pattern_cla
     assert errors[plan.count] < 1.04 * min(errors.values())
 
 
-def test_declared_read_noise_favours_fewer_patterns(scenes):
+def test_declared_read_noise_is_the_same_at_every_exposure(scenes):
     detector = em.Detector(read_std=2000)
     pilot_scan = em.simulate(scenes, em.HadamardPatterns(32, 256), 100, detector=detector)
-    undeclared_plan = em.plan_scan(pilot_scan, 1)
     pilot_scan.detector = detector
-    ratios = em.plan_scan(pilot_scan, 1).expected_errors / undeclared_plan.expected_errors
-    assert ratios[8] == pytest.approx(1, abs=0.05)
-    assert ratios[10] > 1.15
+    scan = em.simulate(scenes, em.HadamardPatterns(32), 100 * 25, detector=detector)
+    error = np.sqrt(np.mean((em.reconstruct(scan, "linear").image / 25 - 100 * scenes) ** 2))
+    assert em.plan_scan(pilot_scan, 100).expected_errors[-1] == pytest.approx(error, rel=0.3)
 
 
 def test_joint_channels_support_more_patterns_than_one_channel(scenes):
