@@ -57,6 +57,7 @@ axes.legend()
 # The errors have heavier tails than a normal distribution, so the narrow intervals are
 # conservative. The map accounts for noise and for unmeasured detail. It does not account for
 # errors in the model of the instrument, such as a wrong pattern order or a moving scene.
+# For the mean of a region, use :meth:`~spyrit_deepem.Result.measure_regions` instead.
 #
 # Use your own data
 # -----------------
