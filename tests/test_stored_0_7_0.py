@@ -2,6 +2,7 @@
 
 import json
 import lzma
+import math
 
 import numpy as np
 import pytest
@@ -120,7 +121,7 @@ def test_stored_run_resumes(name, tmp_path):
 
     assert (before.record["steps"], after.record["steps"]) == (2, 4)
     assert after.record["history"][:2] == before.record["history"]
-    assert not all(map(torch.equal, before.model.parameters(), after.model.parameters()))
+    assert len({entry["validation_psnr"] for entry in after.record["history"][2:]}) == 2
 
 
 @pytest.mark.parametrize("name", ["pretrained", "learned", "taylor", "matrix"])
@@ -152,4 +153,5 @@ def test_state_dict_of_released_shipped_model_loads(name):
 
     model.load_state_dict({key: torch.ones(shape) for key, shape in shapes.items()})
 
-    assert all((parameter == 1).all() for parameter in model.parameters())
+    one_count = sum(int((tensor == 1).sum()) for tensor in model.state_dict().values())
+    assert one_count == sum(math.prod(shape) for shape in shapes.values())

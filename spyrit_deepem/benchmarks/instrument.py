@@ -13,6 +13,8 @@ from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.scenes import spectral_cube
 from spyrit_deepem.utils.files import PathLike
 
+#: The number of channels of the spectrometer.
+SPAS_CHANNEL_COUNT = 2048
 #: The spectrometer at 695 nm.
 SPAS_DETECTOR = Detector(gain=0.766, dark=739.0, read_std=16.9)
 #: The default of :func:`simulate`; a 64×64 scan then stays below the 16-bit full scale.

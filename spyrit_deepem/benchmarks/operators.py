@@ -1,4 +1,4 @@
-"""SPyRiT's line, free-form and dynamic scans, which the suites both score and time."""
+"""SPyRiT's line, free-form and dynamic operators, which the suites both score and time."""
 
 import math
 
@@ -6,43 +6,49 @@ import torch
 from spyrit.core import meas, noise, warp
 from torch import Tensor
 
+from spyrit_deepem.benchmarks.case import Case
 from spyrit_deepem.operators.transforms import build_walsh_matrix
 
+#: The largest relative change of length of the moving scene.
+_STRETCH_AMPLITUDE = 0.15
 
-def build_line_operator(side: int, alpha: float) -> meas.LinearSplit:
+
+def build_line_operator(case: Case) -> meas.LinearSplit:
     """Measure each image row with a quarter of the 1-D Walsh functions."""
-    matrix = build_walsh_matrix(side)[: side // 4].float()
-    return meas.LinearSplit(matrix, noise_model=noise.Poisson(alpha))
+    matrix = build_walsh_matrix(case.size)[: case.size // 4].float()
+    return meas.LinearSplit(matrix, noise_model=noise.Poisson(case.alpha))
 
 
 def build_disk_mask(side: int) -> Tensor:
     """Build the ``(side, side)`` mask of the central disk with a quarter of the pixels."""
     offsets = torch.arange(side) - (side - 1) / 2
     squared_distances = offsets[:, None].square() + offsets.square()
-    innermost_indices = squared_distances.flatten().argsort(stable=True)[: side**2 // 4]
-    mask = torch.zeros(side**2, dtype=torch.bool)
-    mask[innermost_indices] = True
-    return mask.view(side, side)
+    ranks = squared_distances.flatten().argsort(stable=True).argsort()
+    return ranks.view(side, side) < side**2 // 4
 
 
-def build_freeform_operator(mask: Tensor, alpha: float) -> meas.FreeformLinearSplit:
-    """Measure all Walsh functions of the pixels of ``mask``."""
+def build_freeform_operator(case: Case) -> meas.FreeformLinearSplit:
+    """Measure all Walsh functions of the pixels of :func:`build_disk_mask`."""
+    mask = build_disk_mask(case.size)
+    matrix = build_walsh_matrix(int(mask.sum())).float()
     return meas.FreeformLinearSplit(
-        build_walsh_matrix(int(mask.sum())).float(),
+        matrix,
         tuple(mask.shape),
         index_mask=mask.nonzero().T,
-        noise_model=noise.Poisson(alpha),
+        noise_model=noise.Poisson(case.alpha),
     )
 
 
-def build_stretching_motion(
-    side: int, frame_count: int, amplitude: float
-) -> warp.AffineDeformationField:
-    """Build one period of a stretch, whose largest relative change of length is ``amplitude``."""
+def _compute_stretch_matrix(time: float) -> Tensor:
+    scale = 1 + _STRETCH_AMPLITUDE * math.sin(2 * math.pi * time)
+    return torch.diag(torch.tensor([1 / scale, scale, 1.0]))
 
-    def compute_matrix(time: float) -> Tensor:
-        scale = 1 + amplitude * math.sin(2 * math.pi * time)
-        return torch.diag(torch.tensor([1 / scale, scale, 1.0]))
 
-    times = torch.linspace(0, 1, frame_count)
-    return warp.AffineDeformationField(compute_matrix, times, (side, side))
+def build_dynamic_operator(case: Case) -> meas.DynamicHadamSplit2d:
+    """Measure all Walsh functions of the central quarter of a scene that stretches periodically."""
+    shape = (case.size, case.size)
+    noise_model = noise.Poisson(case.alpha)
+    acqu = meas.DynamicHadamSplit2d(1, case.size // 2, img_shape=shape, noise_model=noise_model)
+    times = torch.linspace(0, 1, 2 * acqu.M)
+    acqu.build_dynamic_forward(warp.AffineDeformationField(_compute_stretch_matrix, times, shape))
+    return acqu

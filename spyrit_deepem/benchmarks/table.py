@@ -1,10 +1,17 @@
-"""The result type of every benchmark suite."""
+"""The result type of every benchmark suite, and the loop that fills it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
+
+#: The cells of one row, by column header.
+Row = dict[str, object]
+RowValue = TypeVar("RowValue")
+ColumnValue = TypeVar("ColumnValue")
+NOT_MEASURED = "–"
 
 
-def _format_row(cells: Sequence[object]) -> str:
+def _format_row(cells: Iterable[object]) -> str:
     texts = [f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells]
     escaped_texts = [" ".join(text.split()).replace("|", "\\|") for text in texts]
     return f"| {' | '.join(escaped_texts)} |"
@@ -16,24 +23,39 @@ class Table:
 
     Attributes:
         title: What was measured, and on which data.
-        columns: The column headers.
         rows: The cells. Floats are printed with two decimals, and other values with ``str``.
-
-    Raises:
-        ValueError: If a row does not have one cell per column.
     """
 
     title: str
-    columns: Sequence[str]
-    rows: Sequence[Sequence[object]]
-
-    def __post_init__(self) -> None:
-        for row in self.rows:
-            if len(row) != len(self.columns):
-                raise ValueError(f"row {row} has {len(row)} cells; expected {len(self.columns)}")
+    rows: Sequence[Row]
 
     def to_markdown(self) -> str:
-        """Format the title and the table as Markdown."""
-        separator = ["---"] * len(self.columns)
-        lines = [_format_row(row) for row in (self.columns, separator, *self.rows)]
+        """Format the title and the table as Markdown, with a dash for each absent cell."""
+        headers = list(dict.fromkeys(header for row in self.rows for header in row))
+        body = [[row.get(header, NOT_MEASURED) for header in headers] for row in self.rows]
+        lines = map(_format_row, [headers, ["---"] * len(headers), *body])
         return "\n".join([self.title, "", *lines])
+
+
+def compute_rows(
+    row_header: str,
+    rows: Mapping[str, RowValue],
+    columns: Mapping[str, ColumnValue],
+    compute_cell: Callable[[RowValue, ColumnValue], object],
+) -> list[Row]:
+    """Evaluate every combination of a row and a column, such as a method and a case.
+
+    Args:
+        row_header: The header of the first column, which holds the labels of the rows.
+        rows: The first argument of ``compute_cell``, by label.
+        columns: Its second argument, by header.
+        compute_cell: Returns a score or a time.
+
+    Example:
+        >>> compute_rows("base", {"two": 2}, {"square": 2, "cube": 3}, pow)
+        [{'base': 'two', 'square': 4, 'cube': 8}]
+    """
+    return [
+        {row_header: label, **{name: compute_cell(row, column) for name, column in columns.items()}}
+        for label, row in rows.items()
+    ]

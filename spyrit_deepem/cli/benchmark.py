@@ -18,12 +18,13 @@ SUITES = {
     "peers": "PSNR and time beside SPyRiT's and deepinv's reconstructors",
     "grid": "the models against 'linear', by size, order, sampling ratio and light level",
     "cube": "joint reconstruction, faint spectral lines, self-calibration and lamp drift",
-    "faults": "simulated instrument faults, with and without corrections",
-    "real-scans": "the complete scans in --data, reconstructed from a fraction of their patterns",
+    "faults": "single faults with and without corrections, and a corpus of random faulty scans",
+    "real-scans": "the scans in --data, scored on withheld patterns or independent references",
     "spyrit-operators": "SPyRiT's operators, beside SPyRiT's own reconstructors",
     "deepinv-physics": "deepinv's physics, beside deepinv's own reconstructors",
     "costs": "the relative time of self-calibration, other patterns and bright light; peak memory",
-    "speed": "speed-ups over SPyRiT, followed by 'costs' and 'peers'",
+    "speed-ups": "the speed-ups over SPyRiT, for batches, single images, ONNX Runtime and cubes",
+    "speed": "'speed-ups', 'costs' and 'peers'",
     "sweep": "the time of every interface and feature, by image size and batch size",
     "training": "the time and memory of a training step",
     "papers": "the tables and figures of both papers; trains their networks, and resumes if rerun",
@@ -51,7 +52,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = suite_group.add_argument
     add("--sides", type=int, nargs="+", help="grid, speed, sweep: only these image sides")
     add("--cube", type=Path, help="cube: an array file of shape (L, h, w) (default: generated)")
-    add("--data", type=Path, help="real-scans: the directory of the scans")
+    add(
+        "--data",
+        type=Path,
+        help="real-scans: the directory of the scans; "
+        "speed: a directory of .npz files, whose arrays named 'cube' are timed",
+    )
+    add("--cases", type=int, help="faults: the number of random scans (default: 1000)")
+    add("--first-seed", type=int, help="faults: the seed of the first random scan (default: 0)")
     add("--scan", type=Path, help="scan: the scan to reconstruct")
     add("--solver", type=Path, nargs="+", help="benchopt: the files of additional solvers")
     add("--only", nargs="+", choices=["taylor", "deep-em"], help="papers: only this paper")
@@ -90,6 +98,8 @@ def _build_config(options: argparse.Namespace) -> "BenchmarkConfig":
         "networks": options.networks,
         "scan": None if options.scan is None else read_scan(options.scan, options),
         "solver_paths": options.solver,
+        "case_count": options.cases,
+        "first_seed": options.first_seed,
     }
     return BenchmarkConfig(**{name: value for name, value in fields.items() if value is not None})
 

@@ -4,29 +4,25 @@ from torch import nn
 
 import spyrit_deepem as em
 from spyrit_deepem.benchmarks.baselines import dcnet
-from spyrit_deepem.benchmarks.baselines.covariance import build_covariance_matrix
-from spyrit_deepem.benchmarks.problem import BenchmarkProblem
-from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.training.batches import simulate_batch
-from spyrit_deepem.training.random_source import RandomSource
+from spyrit_deepem.benchmarks.case import Case
+from spyrit_deepem.training.tasks import FixedTask
+from spyrit_deepem.training.tiles import TilePool
 
-SETTINGS = em.Settings("em-net-diagonal", steps=4, schedule="linear")
+SETTINGS = em.Settings("em-net-diagonal", steps=4, schedule="linear", batch_size=2)
 
 
-def train_small_dcnet(path, settings=SETTINGS, data_id="images", interrupted_step=None):
-    problem = BenchmarkProblem(8)
+def train_small_dcnet(path, image_seed=0, interrupted_step=None):
+    class InterruptedTask(FixedTask):
+        def sample_batch(self, count, index, random_source):
+            if index == interrupted_step:
+                raise KeyboardInterrupt
+            return super().sample_batch(count, index, random_source)
+
+    case = Case(8)
     torch.manual_seed(0)
-    network = problem.build_dcnet(nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.BatchNorm2d(1)))
-
-    def sample_batch(step):
-        if step == interrupted_step:
-            raise KeyboardInterrupt
-        images = torch.rand(2, 8, 8, generator=torch.Generator().manual_seed(step))
-        alpha = torch.full((2, 1), problem.alpha)
-        random_source = RandomSource([step], problem.device)
-        return simulate_batch(images, alpha, OperatorCache(problem.patterns), random_source)
-
-    dcnet.train_dcnet(network, sample_batch, settings, data_id, path)
+    network = case.build_dcnet(nn.Sequential(nn.Conv2d(1, 1, 3, padding=1), nn.BatchNorm2d(1)))
+    pool = TilePool([em.scenes.cells(8, 8, seed=image_seed)], 8)
+    dcnet.train_dcnet(network, InterruptedTask(pool, case.patterns, (10, 10)), SETTINGS, path)
     return network.denoi.state_dict()
 
 
@@ -47,19 +43,15 @@ def test_dcnet_checkpoint_of_other_images_is_not_reused(tmp_path):
     train_small_dcnet(path)
     original_bytes = path.read_bytes()
     with pytest.raises(FileExistsError, match="different data"):
-        train_small_dcnet(path, data_id="other images")
+        train_small_dcnet(path, image_seed=1)
     assert path.read_bytes() == original_bytes
 
 
-def test_stationary_covariance_matches_the_prior_in_both_domains():
-    prior = em.StationaryPrior.natural(8)
-    patterns = em.HadamardPatterns(8, order="raster")
-    walsh_matrix = patterns.build_pattern_images().flatten(1)
-    expected = prior.cross_covariance(patterns).flatten(1) @ walsh_matrix.T
-    image_covariance = build_covariance_matrix(prior, "image").double()
+@pytest.mark.parametrize("domain", ["image", "hadamard"])
+def test_covariance_matches_the_prior_in_both_domains(domain):
+    prior = em.DensePrior.fit([em.scenes.cells(100, 8)])
+    expected = prior.matrix(domain)
 
-    for actual in (
-        build_covariance_matrix(prior, "hadamard").double(),
-        walsh_matrix @ image_covariance @ walsh_matrix.T,
-    ):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * float(expected.max()))
+    actual = Case(8, prior=prior).build_covariance(domain).double()
+
+    torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5 * float(expected.max()))

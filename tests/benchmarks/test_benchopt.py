@@ -18,7 +18,7 @@ def test_benchmark_runs_offline_with_user_solver(tmp_path):
     solver_path.write_text(USER_SOLVER)
     config = BenchmarkConfig(tmp_path / "results", quick=True, solver_paths=[solver_path])
     (table,) = run_suite(config)
-    scores = {name: float(cell.split()[0]) for name, cell in table.rows}
+    scores = {row["solver"]: float(row["α=10"].split()[0]) for row in table.rows}
     assert scores["grey"] < scores["pseudo-inverse"] < scores["TV"]
     assert scores["TV"] < scores["Deep EM[weights=fast]"]
     assert scores["Pinv-Net[epochs=4]"] > scores["pseudo-inverse"] - 0.5

@@ -1,6 +1,7 @@
 """Every suite runs once in quick mode, through the command line."""
 
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -17,7 +18,8 @@ def run_jobs_in_this_process(monkeypatch):
     """Starting Python takes seconds per row; test_timing.py covers the subprocess."""
     for module in ("commands", "suites.training"):
         target = f"spyrit_deepem.benchmarks.{module}.run_in_subprocess"
-        monkeypatch.setattr(target, lambda job: (job(), 2**30))
+        monkeypatch.setattr(target, lambda job: job() | {"peak memory": "1 GiB"})
+    monkeypatch.setattr(sys, "argv", [])
 
 
 def parse_tables(markdown):
@@ -44,15 +46,10 @@ def parse_first_number(cell):
     return float(cell.split()[0].rstrip("%×").replace(",", ""))
 
 
-def parse_duration(cell):
-    value, unit = cell.split()
-    return float(value) * {"µs": 1e-6, "ms": 1e-3, "s": 1}[unit]
-
-
 def test_quality_matches_an_independent_reconstruction(tmp_path):
     solver_table, model_table = run_suite("quality", tmp_path)
 
-    solvers = index_column(solver_table, "solver", "α=5")
+    solvers = index_column(solver_table, "method", "α=5")
     assert parse_first_number(solvers["exact"]) > parse_first_number(solvers["diagonal"])
     assert solvers["exact"].endswith("(21.73)")
     images = em.samples.photographs(3, 64).numpy()
@@ -83,30 +80,29 @@ def test_cube_gains_from_joint_reconstruction(tmp_path, device):
     assert float(calibration_table[0]["self-calibrated"]) == pytest.approx(expected, abs=0.5)
 
 
-def test_speed_ratios_agree_with_their_times(tmp_path, device):
-    peer_table, cost_table, command_table, quality_table = run_suite(
-        "speed", tmp_path, "--device", device
+def test_speed_times_each_task_and_scores_the_peers(tmp_path, device):
+    np.savez(tmp_path / "scene.npz", cube=em.scenes.spectral_cube(5, 16)[0])
+    np.savez(tmp_path / "other.npz", images=np.ones((2, 16, 16)))
+
+    speed_table, cost_table, command_table, quality_table = run_suite(
+        "speed", tmp_path, "--device", device, "--data", tmp_path
     )
 
-    for row in peer_table:
-        expected = parse_duration(row["peer's time"]) / parse_duration(row["our time"])
-        assert parse_first_number(row["speed-up"]) == pytest.approx(expected, rel=0.02)
-    for row in cost_table:
-        expected = parse_duration(row["time"]) / parse_duration(row["reference's time"])
-        assert parse_first_number(row["time ratio"]) == pytest.approx(expected, rel=0.02)
-    assert [list(row.values())[-1] for row in command_table] == ["1.00 GiB"] * 2
+    assert all(DURATION.fullmatch(row["time"]) for row in speed_table + cost_table)
+    cube_names = [row["task"].split()[-1] for row in speed_table if "cube" in row["task"]]
+    assert cube_names == ["(generated)", "(scene.npz)"]
+    assert [row["peak memory"] for row in command_table] == ["1 GiB"] * 2
     scores = index_column(quality_table, "reconstructor", "PSNR (dB)")
-    assert scores["DCNet with Unet"] == "not trained"
-    pinvnet_psnr = float(scores["PinvNet, no denoiser"])
-    assert float(scores["A_dagger"]) == pytest.approx(pinvnet_psnr, abs=0.1)
-    assert float(scores['"fast"']) > float(scores["A_dagger"])
+    assert scores["SPyRiT's DCNet with Unet, not trained"] == "–"
+    pinvnet_psnr = float(scores["SPyRiT's PinvNet, no denoiser"])
+    assert float(scores["deepinv's A_dagger"]) == pytest.approx(pinvnet_psnr, abs=0.1)
+    assert float(scores['"fast"']) > float(scores["deepinv's FISTA with TVPrior"]) > pinvnet_psnr
 
 
 def test_sweep_times_every_cell(tmp_path, device):
-    interface_table, feature_table, command_table = run_suite("sweep", tmp_path, "--device", device)
+    feature_table, command_table = run_suite("sweep", tmp_path, "--device", device)
 
-    cells = list(interface_table[0].values())[3:]
-    cells += [row["2 × 16×16"] for row in feature_table]
+    cells = [row["2 × 16², α=10"] for row in feature_table]
     cells += [row["time"] for row in command_table]
     assert all(DURATION.fullmatch(cell) for cell in cells), cells
 
@@ -115,7 +111,7 @@ def test_training_times_every_network(tmp_path, device):
     (table,) = run_suite("training", tmp_path, "--device", device)
 
     assert len(table) == 7
-    assert all(DURATION.fullmatch(row["step"]) for row in table)
+    assert all(DURATION.fullmatch(row["time per image"]) for row in table)
 
 
 def test_papers_reuses_the_networks_of_an_earlier_run(tmp_path, device):
@@ -136,7 +132,7 @@ def test_papers_reuses_the_networks_of_an_earlier_run(tmp_path, device):
     }
     (table,) = run_suite("peers", tmp_path, "--device", device)
     scores = index_column(table, "reconstructor", "PSNR (dB)")
-    assert np.isfinite(float(scores["DCNet with Unet, after training step 1"]))
+    assert np.isfinite(float(scores["SPyRiT's DCNet with Unet, after step 1"]))
 
 
 def test_scan_compares_the_solvers_on_one_channel(tmp_path):

@@ -1,11 +1,13 @@
 import sys
-import timeit
 from functools import partial
 
 import pytest
-import torch
 
 from spyrit_deepem.benchmarks import timing
+from spyrit_deepem.benchmarks.case import Case
+from spyrit_deepem.benchmarks.commands import run_command
+from spyrit_deepem.benchmarks.config import BenchmarkConfig
+from spyrit_deepem.benchmarks.tasks import Task, compare_tasks, time_workload
 
 
 class FakeClock:
@@ -37,24 +39,31 @@ def test_time_per_image_uses_the_fastest_batch_size(clock):
     def process_batch(batch):
         clock.advance_clock({1: 2, 4: 4, 8: 16}[len(batch)])
 
-    assert timing.measure_time_per_image(process_batch, torch.zeros(8), (1, 4, 64), budget=0) == 1
+    case = Case(8, batch_sizes=(1, 4, 8))
+    assert time_workload(BenchmarkConfig(), lambda case: (process_batch, case.images), case) == 1
+
+
+def test_speed_up_is_the_time_of_the_reference_over_that_of_the_task(clock):
+    def build_task(seconds):
+        return Task("", lambda case: (lambda _: clock.advance_clock(seconds), case.images), Case(8))
+
+    (row,) = compare_tasks(BenchmarkConfig(), [(build_task(2), build_task(8))])
+
+    assert (row["time"], row["reference's time"], row["speed-up"]) == ("2 s", "8 s", "4.00×")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
 def test_subprocess_reports_memory_that_it_has_already_freed():
-    byte_count = 2**30
-    allocate_and_free = partial(timeit.timeit, f"b'x' * {byte_count}", number=1)
+    allocate_and_free = partial(eval, "{'byte count': len(b'x' * 2**30)}")
 
-    seconds, peak_memory = timing.run_in_subprocess(allocate_and_free)
+    row = timing.run_in_subprocess(allocate_and_free)
 
-    assert isinstance(seconds, float)
-    assert byte_count < peak_memory < 3 * byte_count
+    assert row["byte count"] == 2**30
+    assert 1 < float(row["peak memory"].removesuffix(" GiB")) < 3
 
 
-def test_failed_command_raises_with_its_message(tmp_path):
-    arguments = sys.argv
-    with pytest.raises(OSError, match=r"failed: .*missing\.npz"):
-        timing.run_command(
-            ["reconstruct", str(tmp_path / "missing.npz"), "-o", str(tmp_path / "a.tif")]
-        )
-    assert sys.argv is arguments
+def test_failed_command_raises(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [])
+    with pytest.raises(OSError, match=r"missing\.npz' failed with exit status 1"):
+        run_command("reconstruct missing.npz")

@@ -16,9 +16,11 @@ def test_every_suite_module_is_registered():
     ("arguments", "message"),
     [
         ("quality sped", "unknown suite 'sped'"),
-        ("quality --limit 0", "--limit) must be positive, got 0"),
+        ("quality --limit 0", "--limit must be positive, got 0"),
+        ("faults --cases 0", "--cases must be positive, got 0"),
+        ("faults --first-seed -1", "--first-seed must not be negative, got -1"),
         ("speed --sides 256", "--sides up to 128"),
-        ("sweep --sides 48", "got 48"),
+        ("sweep --sides 48", "got [48]"),
         ("papers --networks unknown", "unknown network 'unknown'"),
         ("scan", "requires --scan"),
     ],

@@ -1,7 +1,6 @@
 """Resumable training of SPyRiT's ``DCNet`` with ``Unet``, the learned peer of the benchmarks."""
 
 import time
-from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.networks.model import Model, Prediction
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.training import Settings
-from spyrit_deepem.training.batches import Batch
+from spyrit_deepem.training.random_source import RandomSource
+from spyrit_deepem.training.tasks import FixedTask
 from spyrit_deepem.training.trainer import Trainer
 from spyrit_deepem.utils.safetensors_files import (
     JsonObject,
@@ -110,19 +110,14 @@ def _compute_progress(record: TrainingRecord, settings: Settings) -> float:
 
 
 def train_dcnet(
-    network: recon.DCNet,
-    sample_batch: Callable[[int], Batch],
-    settings: Settings,
-    data_id: str,
-    path: Path,
+    network: recon.DCNet, task: FixedTask, settings: Settings, path: Path
 ) -> TrainingRecord:
     """Train the denoiser of ``network``, or resume its training from ``path``.
 
     Args:
         network: The network, which is trained in place and left in evaluation mode.
-        sample_batch: Returns the batch of a step, measured with the patterns of ``network``.
+        task: The training images, measured with the patterns of ``network``.
         settings: The schedule, and a budget in ``minutes`` or ``steps``.
-        data_id: A fingerprint of the training images.
         path: The checkpoint.
 
     Returns:
@@ -131,19 +126,19 @@ def train_dcnet(
     Raises:
         FileExistsError: If ``path`` is from a run with other settings or images.
     """
-    identity = settings.to_json() | {"data": data_id}
-    record = TrainingRecord(identity)
-    trainer_state: dict[str, Tensor] = {}
-    if path.exists():
-        record, trainer_state = load_checkpoint(path, network.denoi)
-    if record.identity != identity:
-        changed_keys = [key for key, value in identity.items() if record.identity.get(key) != value]
+    identity = settings.to_json() | {"data": task.pool.digest}
+    record, trainer_state = (
+        load_checkpoint(path, network.denoi) if path.exists() else (TrainingRecord(identity), {})
+    )
+    changed_keys = [key for key, value in identity.items() if record.identity.get(key) != value]
+    if changed_keys:
         raise FileExistsError(
             f"{path} is from a run with different {', '.join(changed_keys)}; pass another --output"
         )
 
     model = _DCNetModel(network)
-    trainer = Trainer(model, settings.resolve_schedule(), next(model.parameters()).device)
+    schedule = settings.resolve_schedule()
+    trainer = Trainer(model, schedule, task.pool.device)
     trainer.load_state(trainer_state)
     checkpoint_seconds = record.seconds
     with tqdm(desc=path.stem, initial=record.steps, unit="step", disable=record.finished) as bar:
@@ -151,8 +146,9 @@ def train_dcnet(
             start_time = time.perf_counter()
             progress = _compute_progress(record, settings)
             model.train(progress < _FREEZING_PROGRESS)
-            loss = trainer.run_step([sample_batch(record.steps)], record.steps, progress)
-            bar.set_postfix(loss=loss.item(), refresh=False)
+            random_source = RandomSource([settings.seed, record.steps], task.pool.device)
+            batch = task.sample_batch(schedule.batch_size, record.steps, random_source)
+            bar.set_postfix(loss=trainer.run_step([batch], record.steps, progress).item())
             bar.update()
             record.steps += 1
             record.seconds += time.perf_counter() - start_time

@@ -7,9 +7,7 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.scan import Acquisition
-from spyrit_deepem.acquisition.simulation import simulate
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
-from spyrit_deepem.metrics import psnr
 from spyrit_deepem.networks.model import Model
 from spyrit_deepem.networks.papers import PaperModel
 from spyrit_deepem.operators.hadamard import HadamardPatterns
@@ -60,21 +58,3 @@ def build_linear_model(step_name: str, patterns: HadamardPatterns, prior: Prior)
     indices = patterns.indices.tolist()
     model = PaperModel(patterns.shape, indices, step_name, stationary=is_stationary)
     return model.set_prior(prior).eval()
-
-
-def compute_mean_psnr(
-    method: Method, images: Tensor, patterns: HadamardPatterns, alpha: float
-) -> float:
-    """Score a method on photon counts that are simulated with a fixed seed.
-
-    Args:
-        method: The method to score.
-        images: The ground truth ``(B, h, w)``, in [0, 1].
-        patterns: The patterns to display.
-        alpha: The photons from a white pixel during one pattern.
-
-    Returns:
-        The mean PSNR in dB, with peak 1.
-    """
-    estimates = method(simulate(images, patterns, alpha), alpha)
-    return float(psnr(estimates, images).mean())

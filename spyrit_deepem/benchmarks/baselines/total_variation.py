@@ -1,60 +1,64 @@
-"""deepinv's total-variation (TV) reconstruction of the differenced measurements."""
+"""deepinv's total-variation (TV) reconstruction, for any linear physics."""
 
 import deepinv
 import torch
+from deepinv.physics import LinearPhysics
+from scipy.optimize import fminbound
 from torch import Tensor
 
 from spyrit_deepem.deepinv import SplitHadamardCamera
 from spyrit_deepem.metrics import psnr
 
-#: Candidate regularisation weights, relative to the noise's standard deviation.
-#: The optimum for photographs is between 0.4 and 0.9, and increases with the noise.
-_CANDIDATE_WEIGHTS = (0.25, 0.32, 0.4, 0.5, 0.63, 0.8, 1.0, 1.3)
-#: Doubling both counts changes the PSNR at the best weight by less than 0.1 dB.
+#: The decimal logarithm of the weight: its range, and the tolerance of the search.
+_LOG_WEIGHT_BOUNDS = (-4, 0.5)
+_LOG_WEIGHT_TOLERANCE = 0.05
+#: For a camera's orthonormal rows, doubling both counts changes the PSNR by less than 0.1 dB.
 _ITERATION_COUNT = 30
 _PROX_ITERATION_COUNT = 5
 
 
-def build_tv_prior() -> deepinv.optim.TVPrior:
-    """Build deepinv's TV prior, whose proximal operator resumes from its last solution."""
-    prior = deepinv.optim.TVPrior()
-    # With the default primal step of 0.01, these iterations stop several dB short of the solution.
-    # The larger step is stable only without the over-relaxation rho.
-    prior.TVModel = deepinv.models.TVDenoiser(tau=1.0, rho=1.0, n_it_max=_PROX_ITERATION_COUNT)
-    return prior
-
-
 @torch.no_grad()
-def reconstruct_tv(y: Tensor, physics: SplitHadamardCamera, weight: float) -> Tensor:
-    """Minimise the least-squares error plus a TV penalty, by proximal gradient descent.
+def reconstruct_tv(
+    y: Tensor, physics: LinearPhysics, weight: float, iteration_count: int = _ITERATION_COUNT
+) -> Tensor:
+    """Minimise the least-squares error plus a TV penalty by FISTA, from a grey image.
 
     Args:
-        y: The output of ``physics``.
-        physics: The camera.
-        weight: The weight of the penalty, relative to the noise's standard deviation.
+        y: The output of ``physics``. The halves of a split camera are differenced.
+        physics: The operator.
+        weight: The weight of the penalty, relative to the squared norm of the operator.
+        iteration_count: The number of FISTA iterations.
 
     Returns:
         The images ``(B, C, h, w)``.
     """
-    differences, differenced_physics = physics.differenced(y)
-    noise_std = float(differenced_physics.noise_model.sigma.mean())
-    model = deepinv.optim.PGD(
-        data_fidelity=deepinv.optim.L2(),
-        prior=build_tv_prior(),
-        lambda_reg=weight * noise_std,
-        stepsize=1.0,
-        max_iter=_ITERATION_COUNT,
-    )
-    return model(differences, differenced_physics)
+    if isinstance(physics, SplitHadamardCamera):
+        y, physics = physics.differenced(y)
+    start = torch.full_like(physics.A_adjoint(y), 0.5)
+    squared_norm = float(physics.compute_sqnorm(start[:1], verbose=False))
+    prior = deepinv.optim.TVPrior()
+    # With the default primal step of 0.01, these iterations stop several dB short of the solution.
+    # The larger step is stable only without the over-relaxation rho.
+    prior.TVModel = deepinv.models.TVDenoiser(tau=1.0, rho=1.0, n_it_max=_PROX_ITERATION_COUNT)
+    options = {"lambda_reg": weight * squared_norm, "stepsize": 1 / squared_norm}
+    model = deepinv.optim.FISTA(deepinv.optim.L2(), prior, max_iter=iteration_count, **options)
+    return model(y, physics, init=(start, start))
 
 
-def tune_tv_weight(images: Tensor, physics: SplitHadamardCamera) -> float:
-    """Return the ``weight`` with the highest mean PSNR on training ``images`` ``(B, 1, h, w)``."""
+def tune_tv_weight(images: Tensor, physics: LinearPhysics, **options: int) -> float:
+    """Return the ``weight`` with the highest mean PSNR on the first channel of ``images``.
+
+    Args:
+        images: The training images ``(B, C, h, w)``.
+        physics: The operator, with its noise model.
+        **options: Further arguments of :func:`reconstruct_tv`.
+    """
     with torch.random.fork_rng([images.device] if images.is_cuda else []):
         torch.manual_seed(0)
         y = physics(images)
 
-    def compute_mean_psnr(weight: float) -> float:
-        return float(psnr(reconstruct_tv(y, physics, weight), images).mean())
+    def compute_loss(log_weight: float) -> float:
+        estimates = reconstruct_tv(y, physics, 10**log_weight, **options)
+        return -float(psnr(estimates, images)[:, 0].mean())
 
-    return max(_CANDIDATE_WEIGHTS, key=compute_mean_psnr)
+    return float(10 ** fminbound(compute_loss, *_LOG_WEIGHT_BOUNDS, xtol=_LOG_WEIGHT_TOLERANCE))

@@ -1,7 +1,6 @@
 """The networks of both papers, trained on the same images with the same budget."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,47 +12,37 @@ from spyrit_deepem.benchmarks.baselines.methods import (
     build_published_method,
     build_self_calibrated_method,
 )
+from spyrit_deepem.benchmarks.case import REFERENCE_ALPHA, Case
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
-from spyrit_deepem.benchmarks.problem import REFERENCE_ALPHA, BenchmarkProblem
-from spyrit_deepem.benchmarks.published import TAYLOR_ALPHAS, TAYLOR_MISMATCHED_ALPHA
 from spyrit_deepem.networks.papers import PaperModel
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.training import Settings, train
-from spyrit_deepem.training.batches import Batch
 from spyrit_deepem.training.fit_prior import fit_prior_to_images
-from spyrit_deepem.training.random_source import RandomSource
 from spyrit_deepem.training.tasks import FixedTask
 from spyrit_deepem.training.tiles import TilePool
 
-EM_NET_SOLVERS = ("diagonal", "taylor", "exact")
-DCNET_ALPHA = REFERENCE_ALPHA
 #: Small batches give more steps within a short budget.
 _BATCH_SIZE = 16
-#: The Deep EM paper's initial rate, in place of the reduced default for fine-tuning.
-_WARM_START_LEARNING_RATE = 1e-3
-_DEFAULT_MINUTES = 1.0
 #: The Deep EM paper's networks are trained on the range of light levels that they are tested on.
-_DEEP_EM_ALPHA_RANGE = (2, 2500)
+_UNET_SETTINGS = Settings("unet", alpha=(2, 2500))
 
 #: The settings of each network, without the budget. ``start_from`` names another of these networks.
-NETWORKS = {
-    **{
-        f"em-net-{solver}-{alpha}": Settings(f"em-net-{solver}", alpha=(alpha, alpha))
-        for solver in EM_NET_SOLVERS
-        for alpha in (*TAYLOR_ALPHAS, TAYLOR_MISMATCHED_ALPHA)
-    },
+TAYLOR_NETWORKS = {
+    # The paper tests at α=5 and 10, and trains at α=50 for its experiment on a wrong α.
+    f"em-net-{solver}-{alpha}": Settings(f"em-net-{solver}", alpha=(alpha, alpha))
+    for solver in ("diagonal", "taylor", "exact")
+    for alpha in (5, 10, 50)
+} | {
     # SPyRiT's own network, with the patterns of the EM-Nets and the schedule of our own models.
-    "dcnet": Settings("em-net-diagonal", alpha=(DCNET_ALPHA, DCNET_ALPHA), schedule="linear"),
+    "dcnet": Settings("em-net-diagonal", alpha=(REFERENCE_ALPHA,) * 2, schedule="linear"),
     "fast": Settings("fast", universal=False),
-    "pseudo-inverse": Settings("pseudo-inverse"),
-    "unet-start": Settings("unet", alpha=_DEEP_EM_ALPHA_RANGE),
-    **{
-        name: Settings(
-            name, "unet-start", alpha=_DEEP_EM_ALPHA_RANGE, learning_rate=_WARM_START_LEARNING_RATE
-        )
-        for name in ("unet", "modl", "deep-em")
-    },
 }
+DEEP_EM_NETWORKS = {"pseudo-inverse": Settings("pseudo-inverse")} | {
+    # The rate is the paper's initial one, in place of the reduced default for fine-tuning.
+    name: replace(_UNET_SETTINGS, method=name, start_from="unet-start", learning_rate=1e-3)
+    for name in ("unet", "modl", "deep-em")
+}
+NETWORKS = TAYLOR_NETWORKS | {"unet-start": _UNET_SETTINGS} | DEEP_EM_NETWORKS
 
 
 @dataclass(frozen=True)
@@ -63,86 +52,50 @@ class Baseline:
     Attributes:
         method: Its reconstruction function.
         patterns: The patterns that it requires; None if it accepts any.
-        steps: The number of optimiser steps that it received.
+        step_count: The number of optimiser steps that it received.
     """
 
     method: Method
     patterns: HadamardPatterns | None
-    steps: int
+    step_count: int
 
 
-class BaselineTrainer:
-    """Trains each network into its own checkpoint, which a later run resumes or reuses.
+def _train_dcnet(config: BenchmarkConfig, pool: TilePool, settings: Settings) -> Baseline:
+    prior = fit_prior_to_images(pool.prior_images, settings.size, dense=True)
+    case = Case(settings.size, device=config.device, prior=prior)
+    network = case.build_dcnet(build_unet())
+    task = FixedTask(pool.to(torch.device(config.device)), case.patterns, settings.recipe.alpha)
+    record = train_dcnet(network, task, settings, config.get_network_path("dcnet"))
 
-    Attributes:
-        size: The image side.
-        budget_description: The budget of each network, for a table's title.
+    @torch.no_grad()
+    def reconstruct_scan(scan: Acquisition, alpha: float) -> Tensor:
+        network.prep.alpha = alpha
+        batches = scan.get_count_rows(slice(None))[:, None].to(config.device).split(_BATCH_SIZE)
+        return torch.cat([network.reconstruct(batch) for batch in batches])[:, 0].cpu()
+
+    return Baseline(reconstruct_scan, case.patterns, record.steps)
+
+
+def train_network(config: BenchmarkConfig, pool: TilePool, name: str) -> Baseline:
+    """Finish the training of ``NETWORKS[name]`` and of any network that it starts from.
+
+    Each network has its own checkpoint, which a later run resumes or reuses. The default budget is
+    one minute, or one step in a quick run.
+
+    Raises:
+        FileExistsError: If a checkpoint is from a run with another budget or other images.
     """
-
-    def __init__(self, config: BenchmarkConfig) -> None:
-        self._config = config
-        self.size = config.reference_size
-        self._steps = config.steps
-        self._minutes = config.minutes if config.steps is None else None
-        if self._steps is None and self._minutes is None:
-            if config.quick:
-                self._steps = 1
-            else:
-                self._minutes = _DEFAULT_MINUTES
-        budget = f"{self._minutes:g} min" if self._steps is None else f"{self._steps} steps"
-        self.budget_description = f"{budget} with batch size {_BATCH_SIZE} on {config.device}"
-
-    @cached_property
-    def _pool(self) -> TilePool:
-        return TilePool([self._config.get_training_data()], self.size)
-
-    def train_network(self, name: str) -> Baseline:
-        """Finish the training of ``NETWORKS[name]`` and of any network that it starts from.
-
-        Raises:
-            FileExistsError: If a checkpoint is from a run with another budget or other images.
-        """
-        config = self._config
-        settings = replace(
-            NETWORKS[name],
-            steps=self._steps,
-            minutes=self._minutes,
-            size=self.size,
-            batch_size=_BATCH_SIZE,
-        )
-        if name == "dcnet":
-            return self._train_dcnet(settings)
-        if settings.start_from is not None:
-            start_name = str(settings.start_from)
-            self.train_network(start_name)
-            settings = replace(settings, start_from=config.get_network_path(start_name))
-        path = config.get_network_path(name)
-        checkpoint = train(self._pool, path, settings, device=config.device)
-        model = checkpoint.model
-        steps = checkpoint.record["steps"]
-        if isinstance(model, PaperModel):
-            return Baseline(build_published_method(model, config.device), model.patterns, steps)
-        return Baseline(build_self_calibrated_method(model, config.device), None, steps)
-
-    def _train_dcnet(self, settings: Settings) -> Baseline:
-        prior = fit_prior_to_images(self._pool.prior_images, self.size, dense=True)
-        problem = BenchmarkProblem(self.size, DCNET_ALPHA, self._config.device, prior)
-        network = problem.build_dcnet(build_unet())
-        task = FixedTask(self._pool.to(problem.device), problem.patterns, settings.recipe.alpha)
-
-        def sample_batch(step: int) -> Batch:
-            random_source = RandomSource([settings.seed, step], problem.device)
-            return task.sample_batch(_BATCH_SIZE, step, random_source)
-
-        path = self._config.get_network_path("dcnet")
-        record = train_dcnet(network, sample_batch, settings, self._pool.digest, path)
-
-        @torch.no_grad()
-        def reconstruct_scan(scan: Acquisition, alpha: float) -> Tensor:
-            network.prep.alpha = alpha
-            counts = scan.get_count_rows(slice(None)).to(problem.device)
-            counts = counts[:, None]
-            batches = [network.reconstruct(batch) for batch in counts.split(_BATCH_SIZE)]
-            return torch.cat(batches)[:, 0].cpu()
-
-        return Baseline(reconstruct_scan, problem.patterns, record.steps)
+    settings = replace(NETWORKS[name], size=config.select_size(), batch_size=_BATCH_SIZE)
+    settings = replace(settings, steps=config.steps, minutes=config.minutes)
+    if config.steps is None and config.minutes is None:
+        settings = config.select(replace(settings, minutes=1.0), quick=replace(settings, steps=1))
+    if name == "dcnet":
+        return _train_dcnet(config, pool, settings)
+    if isinstance(settings.start_from, str):
+        train_network(config, pool, settings.start_from)
+        settings = replace(settings, start_from=config.get_network_path(settings.start_from))
+    checkpoint = train(pool, config.get_network_path(name), settings, device=config.device)
+    model, step_count = checkpoint.model, checkpoint.record["steps"]
+    if isinstance(model, PaperModel):
+        return Baseline(build_published_method(model, config.device), model.patterns, step_count)
+    return Baseline(build_self_calibrated_method(model, config.device), None, step_count)

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
-from spyrit_deepem.benchmarks.table import Table
+from spyrit_deepem.benchmarks.table import Row, Table
 from spyrit_deepem.utils.files import find_unused_path
 
 BENCHMARK_DIRECTORY = Path(__file__).parents[1] / "single_pixel"
@@ -62,17 +62,13 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     from benchopt.results import read_results
 
     results = read_results(_run_benchopt(_copy_benchmark(config), config))
-    results = results.sort_values("p_dataset_alpha")
+    results = results.sort_values(["solver_name", "p_dataset_alpha"])
     camera_columns = ["p_dataset_img_size", "p_dataset_m", "p_dataset_ordering"]
     for (size, pattern_count, ordering), camera_runs in results.groupby(camera_columns):
-        rows = []
-        for solver_name, runs in camera_runs.groupby("solver_name"):
-            scores = zip(runs.objective_PSNR, runs.objective_SSIM, runs.objective_ms, strict=True)
-            cells = [f"{psnr:.2f} / {ssim:.3f} / {time:.3g}" for psnr, ssim, time in scores]
-            rows.append([solver_name, *cells])
-        title = (
-            f"PSNR in dB / SSIM / ms per image in deepinv.test, on {config.test_set_name}, "
-            f"{size}×{size}, M={pattern_count}, order {ordering!r}"
-        )
-        columns = [f"α={alpha:g}" for alpha in camera_runs.p_dataset_alpha.unique()]
-        yield Table(title, ["solver", *columns], rows)
+        rows: dict[str, Row] = {}
+        for run in camera_runs.itertuples():
+            cell = f"{run.objective_PSNR:.2f} / {run.objective_SSIM:.3f} / {run.objective_ms:.3g}"
+            row = rows.setdefault(run.solver_name, {"solver": run.solver_name})
+            row[f"α={run.p_dataset_alpha:g}"] = cell
+        camera = f"{size}×{size}, M={pattern_count}, order {ordering!r}"
+        yield Table(f"PSNR in dB / SSIM / ms per image at {camera}", list(rows.values()))

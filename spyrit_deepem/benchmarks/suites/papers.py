@@ -1,142 +1,90 @@
 """The tables and the simulated figures of both papers, from networks that this suite trains."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from spyrit_deepem.acquisition.scan import Acquisition
-from spyrit_deepem.acquisition.simulation import simulate
+from spyrit_deepem import Acquisition, HadamardPatterns, read_squares, simulate
 from spyrit_deepem.benchmarks import published
-from spyrit_deepem.benchmarks.baselines.methods import (
-    Method,
-    build_self_calibrated_method,
-    compute_mean_psnr,
-)
+from spyrit_deepem.benchmarks.baselines.methods import Method, build_self_calibrated_method
 from spyrit_deepem.benchmarks.baselines.total_variation import reconstruct_tv, tune_tv_weight
 from spyrit_deepem.benchmarks.baselines.trainer import (
-    DCNET_ALPHA,
-    EM_NET_SOLVERS,
+    DEEP_EM_NETWORKS,
     NETWORKS,
-    Baseline,
-    BaselineTrainer,
+    TAYLOR_NETWORKS,
+    train_network,
 )
+from spyrit_deepem.benchmarks.case import REFERENCE_ALPHA, build_camera
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
-from spyrit_deepem.benchmarks.problem import build_camera
-from spyrit_deepem.benchmarks.published import (
-    DEEP_EM_ALPHAS,
-    TAYLOR_ALPHAS,
-    TAYLOR_MISMATCHED_ALPHA,
-    format_with_published,
-)
+from spyrit_deepem.benchmarks.scoring import Metric, PublishedScores, format_score, score_methods
 from spyrit_deepem.benchmarks.suites.quality import build_solver_table
 from spyrit_deepem.benchmarks.table import Table
 from spyrit_deepem.deepinv.physics import separate_halves
-from spyrit_deepem.io.images import read_squares
-from spyrit_deepem.metrics import global_ssim, range_psnr
-from spyrit_deepem.operators.hadamard import HadamardPatterns
-from spyrit_deepem.plotting.grids import Panels, build_comparison_panels, save_panels
+from spyrit_deepem.metrics import global_ssim, psnr, range_psnr
+from spyrit_deepem.plotting.grids import build_comparison_panels, save_panels
 from spyrit_deepem.scenes import cells
+from spyrit_deepem.training.tiles import TilePool
 
-#: The light level of the Deep EM paper's Figure 2.
-_YEAST_ALPHA = 10
-#: The figures show the dimmest scans, in which the methods differ most.
-_FIGURE_ALPHAS = (2, 10)
-_FIGURE_IMAGE_COUNT = 2
 #: Bounds the memory of TV's iterations on large test sets.
 _TV_BATCH_SIZE = 64
 
 
-def _build_panels(
-    methods: Mapping[str, Method], truth: Tensor, patterns: HadamardPatterns, alpha: float
-) -> Panels:
-    scan = simulate(truth[None], patterns, alpha)
-    images = {name: method(scan, alpha) for name, method in methods.items()}
-    return build_comparison_panels(images, truth, f"Truth\nα = {alpha:g}")
+@dataclass(frozen=True)
+class _Paper:
+    """The protocol of a paper's Table 1.
+
+    Attributes:
+        title: The paper and its metrics.
+        network_names: The networks to train. The first one determines the patterns.
+        alphas: The light levels. The figure shows the lowest, at which the methods differ most.
+        metrics: The metrics, with their published scores.
+    """
+
+    title: str
+    network_names: Sequence[str]
+    alphas: Sequence[float]
+    metrics: Mapping[Metric, PublishedScores]
+
+
+_PAPERS = {
+    "taylor": _Paper(
+        "Taylor paper: PSNR in dB",
+        list(TAYLOR_NETWORKS),
+        published.TAYLOR_ALPHAS,
+        {psnr: published.TAYLOR_PSNR},
+    ),
+    "deep-em": _Paper(
+        "Deep EM paper: range-based PSNR in dB / single-window SSIM",
+        list(DEEP_EM_NETWORKS),
+        published.DEEP_EM_ALPHAS,
+        {range_psnr: published.DEEP_EM_PSNR, global_ssim: published.DEEP_EM_SSIM},
+    ),
+}
 
 
 def _build_tv_method(config: BenchmarkConfig, patterns: HadamardPatterns) -> Method:
-    """Wrap deepinv's TV, with its weight tuned on training images once per light level."""
-    tuning_images = config.load_tuning_images(patterns.shape[0])
-    weights: dict[float, float] = {}
+    """Wrap deepinv's TV, with its weight tuned on training images at the scan's light level."""
+    tuning_images = config.load_train_images(config.select(16, quick=2), patterns.shape[0])
 
     def reconstruct_scan(scan: Acquisition, alpha: float) -> Tensor:
         camera = build_camera(patterns, alpha, config.device)
-        if alpha not in weights:
-            weights[alpha] = tune_tv_weight(tuning_images, camera)
-        counts = scan.get_count_rows(slice(None)).to(config.device)
-        y = separate_halves(counts[:, None] / alpha)
-        images = [
-            reconstruct_tv(batch, camera, weights[alpha]) for batch in y.split(_TV_BATCH_SIZE)
-        ]
-        return torch.cat(images)[:, 0].cpu()
+        weight = tune_tv_weight(tuning_images[:, None].to(config.device), camera)
+        counts = scan.get_count_rows(slice(None))[:, None].to(config.device)
+        batches = separate_halves(counts / alpha).split(_TV_BATCH_SIZE)
+        return torch.cat([reconstruct_tv(y, camera, weight) for y in batches])[:, 0].cpu()
 
     return reconstruct_scan
 
 
-def _reproduce_taylor_paper(config: BenchmarkConfig, trainer: BaselineTrainer) -> Table:
-    """Build Table 1 of the Taylor paper, and draw its Figure 1."""
-    images = config.load_test_images(trainer.size)
-    dcnet = trainer.train_network("dcnet")
-    patterns = dcnet.patterns
-    assert patterns is not None
-
-    def score_methods(methods: list[Method], reference: tuple[float, ...] | None) -> list[str]:
-        """Score one method per light level of the table."""
-        pairs = zip(methods, TAYLOR_ALPHAS, strict=True)
-        scores = [compute_mean_psnr(method, images, patterns, alpha) for method, alpha in pairs]
-        return format_with_published(scores, reference)
-
-    rows: list[list[object]] = []
-    drawn_methods = {}
-    for solver in EM_NET_SOLVERS:
-        name = f"EM-Net, {solver}"
-        matched_networks = [
-            trainer.train_network(f"em-net-{solver}-{alpha}") for alpha in TAYLOR_ALPHAS
-        ]
-        reference = published.TAYLOR_MATCHED_PSNR.get(solver)
-        scores = score_methods([baseline.method for baseline in matched_networks], reference)
-        steps = " / ".join(str(baseline.steps) for baseline in matched_networks)
-        rows.append([name, "the test's α", steps, *scores])
-        drawn_methods[name] = matched_networks[0].method
-
-        mismatched_network = trainer.train_network(f"em-net-{solver}-{TAYLOR_MISMATCHED_ALPHA}")
-        reference = published.TAYLOR_MISMATCHED_PSNR.get(solver)
-        scores = score_methods([mismatched_network.method] * len(TAYLOR_ALPHAS), reference)
-        rows.append([name, f"α={TAYLOR_MISMATCHED_ALPHA}", mismatched_network.steps, *scores])
-
-    lowest_alpha, highest_alpha = NETWORKS["fast"].recipe.alpha
-    peers = (
-        ("DCNet with Unet", f"α={DCNET_ALPHA}", dcnet),
-        (
-            '"fast", from scratch',
-            f"α={lowest_alpha} to {highest_alpha}",
-            trainer.train_network("fast"),
-        ),
-        (
-            "TV",
-            "weight tuned at the test's α",
-            Baseline(_build_tv_method(config, patterns), None, 0),
-        ),
-    )
-    for name, training_light, baseline in peers:
-        scores = score_methods([baseline.method] * len(TAYLOR_ALPHAS), None)
-        rows.append([name, training_light, baseline.steps, *scores])
-        drawn_methods[name] = baseline.method
-
-    panels = [
-        _build_panels(drawn_methods, image, patterns, TAYLOR_ALPHAS[0])
-        for image in images[:_FIGURE_IMAGE_COUNT]
-    ]
-    figure_title = f"Taylor paper, Figure 1, simulated: {trainer.budget_description}"
-    save_panels(panels, figure_title, config.create_output_path("taylor.png"))
-    title = (
-        f"Taylor paper, Table 1: PSNR in dB on {len(images)} images of {config.test_set_name}, "
-        f"M={patterns.count}. Each network trained for {trainer.budget_description} "
-        "(in parentheses: published)"
-    )
-    columns = ["method", "trained at", "steps", *(f"α={alpha}" for alpha in TAYLOR_ALPHAS)]
-    return Table(title, columns, rows)
+def _load_yeast_image(config: BenchmarkConfig) -> Tensor:
+    """Load a green and a red channel ``(2, size, size)``, each with a maximum of 1."""
+    size, path = config.select_size(), config.yeast_path
+    channels = cells(2, size) if path is None else torch.from_numpy(read_squares(path, size, 2))
+    if len(channels) != 2:
+        raise ValueError(f"{path} has {len(channels)} channel; --yeast expects shape (n, 2, h, w)")
+    return channels / channels.amax((1, 2), keepdim=True)
 
 
 def _convert_to_rgb(channels: Tensor) -> Tensor:
@@ -144,79 +92,44 @@ def _convert_to_rgb(channels: Tensor) -> Tensor:
     return torch.stack([red, green, torch.zeros_like(green)], -1)
 
 
-def _load_yeast_image(config: BenchmarkConfig, size: int) -> Tensor:
-    """Load a green and a red channel ``(2, size, size)``, each with a maximum of 1."""
-    if config.yeast_path is None:
-        channels = cells(2, size)
-    else:
-        channels = torch.from_numpy(read_squares(config.yeast_path, size, 2))
-    if len(channels) != 2:
-        raise ValueError(
-            f"{config.yeast_path} has {len(channels)} channel; --yeast expects shape (n, 2, h, w)"
-        )
-    return channels / channels.amax((1, 2), keepdim=True)
-
-
 def _draw_yeast_figure(
-    config: BenchmarkConfig,
-    truth: Tensor,
-    methods: Mapping[str, Method],
-    patterns: HadamardPatterns,
+    config: BenchmarkConfig, methods: Mapping[str, Method], patterns: HadamardPatterns
 ) -> None:
-    scan = simulate(truth, patterns, _YEAST_ALPHA)
+    truth = _load_yeast_image(config)
     panels = {"Truth": _convert_to_rgb(truth)}
     for name, method in methods.items():
-        estimate = method(scan, _YEAST_ALPHA)
-        scores = range_psnr(estimate, truth).tolist()
-        green_score, red_score = format_with_published(scores, published.YEAST_PSNR.get(name))
-        panels[f"{name}\ngreen {green_score} dB\nred {red_score} dB"] = _convert_to_rgb(estimate)
-    title = (
-        f"Deep EM paper, Figure 2: α = {_YEAST_ALPHA}, M = {patterns.count} "
-        "(in parentheses: published, for its own image)"
-    )
+        estimate = method(simulate(truth, patterns, REFERENCE_ALPHA), REFERENCE_ALPHA)
+        published_scores = published.YEAST_PSNR.get(name, (None, None))
+        green, red = map(format_score, range_psnr(estimate, truth), published_scores)
+        panels[f"{name}\ngreen {green} dB\nred {red} dB"] = _convert_to_rgb(estimate)
+    title = f"Deep EM paper, Figure 2: α = {REFERENCE_ALPHA} (published, for its own image)"
     save_panels([panels], title, config.create_output_path("yeast.png"))
 
 
-def _score_deep_em_method(
-    name: str, method: Method, images: Tensor, patterns: HadamardPatterns
-) -> list[str]:
-    psnr_scores = []
-    ssim_scores = []
-    for alpha in DEEP_EM_ALPHAS:
-        estimates = method(simulate(images, patterns, alpha), alpha)
-        psnr_scores.append(float(range_psnr(estimates, images).mean()))
-        ssim_scores.append(float(global_ssim(estimates, images).mean()))
-    psnr_cells = format_with_published(psnr_scores, published.DEEP_EM_PSNR.get(name))
-    ssim_cells = format_with_published(ssim_scores, published.DEEP_EM_SSIM.get(name))
-    return [" / ".join(pair) for pair in zip(psnr_cells, ssim_cells, strict=True)]
-
-
-def _reproduce_deep_em_paper(config: BenchmarkConfig, trainer: BaselineTrainer) -> Table:
-    """Build Table 1 of the Deep EM paper, and draw its simulated figures."""
-    images = config.load_test_images(trainer.size)
-    yeast_image = _load_yeast_image(config, trainer.size)
-    baselines = {name: trainer.train_network(name) for name in published.DEEP_EM_PSNR}
-    patterns = baselines["deep-em"].patterns
+def _reproduce_paper(config: BenchmarkConfig, pool: TilePool, paper_name: str) -> Table:
+    """Build a paper's Table 1, and draw its simulated figures."""
+    paper = _PAPERS[paper_name]
+    images = config.load_test_images(config.select_size())
+    baselines = {name: train_network(config, pool, name) for name in paper.network_names}
+    patterns = baselines[paper.network_names[0]].patterns
     assert patterns is not None
     methods = {name: baseline.method for name, baseline in baselines.items()}
-    methods |= {name: build_self_calibrated_method(name, config.device) for name in config.models}
-
-    rows = []
-    for name, method in methods.items():
-        steps = baselines[name].steps if name in baselines else "pretrained"
-        rows.append([name, steps, *_score_deep_em_method(name, method, images, patterns)])
-
-    panels = [_build_panels(methods, images[0], patterns, alpha) for alpha in _FIGURE_ALPHAS]
-    figure_title = f"Deep EM paper, simulated: {trainer.budget_description}"
-    save_panels(panels, figure_title, config.create_output_path("deep-em.png"))
-    _draw_yeast_figure(config, yeast_image, methods, patterns)
-    title = (
-        "Deep EM paper, Table 1: range-based PSNR in dB / single-window SSIM on "
-        f"{len(images)} images of {config.test_set_name}, M={patterns.count}. One U-Net trained "
-        f"for {trainer.budget_description}, and each network continued from it with the same "
-        "budget (in parentheses: published)"
-    )
-    return Table(title, ["method", "steps", *(f"α={alpha}" for alpha in DEEP_EM_ALPHAS)], rows)
+    if paper_name == "taylor":
+        methods["TV"] = _build_tv_method(config, patterns)
+    else:
+        methods |= {
+            name: build_self_calibrated_method(name, config.device) for name in config.models
+        }
+        _draw_yeast_figure(config, methods, patterns)
+    alpha = paper.alphas[0]
+    scan = simulate(images[:1], patterns, alpha)
+    estimates = {name: method(scan, alpha) for name, method in methods.items()}
+    panels = build_comparison_panels(estimates, images[0], f"Truth\nα = {alpha}")
+    save_panels([panels], paper.title, config.create_output_path(f"{paper_name}.png"))
+    rows = score_methods(methods, images, patterns, paper.alphas, paper.metrics)
+    for row, baseline in zip(rows, baselines.values(), strict=False):
+        row["training steps"] = baseline.step_count
+    return Table(f"{paper.title} (published) on {config.describe_images(images)}", rows)
 
 
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
@@ -227,20 +140,19 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     scans: see the suite ``scan``.
 
     Raises:
-        ValueError: If ``config.networks`` contains an unknown name.
+        ValueError: If ``config.networks`` contains an unknown name, or the yeast image is invalid.
     """
     for name in config.networks:
         if name not in NETWORKS:
             raise ValueError(f"unknown network {name!r}; expected one of {', '.join(NETWORKS)}")
-    trainer = BaselineTrainer(config)
+    # An invalid image raises before the training starts.
+    _load_yeast_image(config)
+    pool = TilePool([config.load_training_data()], config.select_size())
     if config.networks:
-        rows = [[name, trainer.train_network(name).steps] for name in config.networks]
-        yield Table(
-            f"Networks trained for {trainer.budget_description}", ["network", "steps"], rows
-        )
+        counts = {name: train_network(config, pool, name).step_count for name in config.networks}
+        yield Table("Training steps of each network", [dict(counts)])
         return
     if "taylor" in config.papers:
-        yield build_solver_table(config, trainer.size)
-        yield _reproduce_taylor_paper(config, trainer)
-    if "deep-em" in config.papers:
-        yield _reproduce_deep_em_paper(config, trainer)
+        yield build_solver_table(config, config.select_size())
+    for paper_name in config.papers:
+        yield _reproduce_paper(config, pool, paper_name)

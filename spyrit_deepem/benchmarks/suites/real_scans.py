@@ -1,171 +1,156 @@
-"""Complete real Hadamard scans, cut to a fraction of their patterns and scored on the rest."""
+"""Real scans, scored on data whose noise is independent of the readings that a method receives.
 
-import math
-import warnings
+The inverse of a whole scan is no reference: it shares the scan's noise, so it rewards a method
+that keeps that noise.
+"""
+
+import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
+from scipy.stats import linregress
 from torch import Tensor
 
-from spyrit_deepem.acquisition.layouts import (
-    SPLIT_LAYOUTS,
-    convert_blocks_to_pairs,
-    demodulate_readings,
-)
-from spyrit_deepem.acquisition.scan import Acquisition
+from spyrit_deepem import Acquisition, HadamardPatterns, read, reconstruct
+from spyrit_deepem.acquisition.layouts import demodulate_readings
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
-from spyrit_deepem.benchmarks.table import Table
-from spyrit_deepem.io.scans.reading import read
-from spyrit_deepem.operators.hadamard import HadamardPatterns
+from spyrit_deepem.benchmarks.real_data import extract_pairs, select_patterns
+from spyrit_deepem.benchmarks.table import Row, Table
+from spyrit_deepem.metrics import range_psnr
 from spyrit_deepem.operators.orders import NAMED_ORDERS
-from spyrit_deepem.plotting.grids import draw_panels
-from spyrit_deepem.reconstruction import reconstruct
+from spyrit_deepem.plotting.grids import Panels, save_panels
 
-#: The fractions of the patterns that are kept: the usual compression, and a strong one.
-_FRACTIONS = (0.25, 0.1)
+#: The percentages of the patterns that are kept: the usual compression, and a strong one.
+_PERCENTAGES = (25, 10)
 #: The image sides that are tried for raw counts, which record none.
 _RAW_SIDES = (16, 32, 64, 128, 256)
+#: ``NAME_reference.npy`` is an image of the scene of the scan ``NAME``, from other readings.
+_REFERENCE_SUFFIX = "_reference.npy"
+_TITLES = {
+    "reference": "PSNR in dB / correlation with an independent image, with gain and offset fitted",
+    "25": "Gain in dB over the plain inverse on the withheld patterns, with 25 % of the patterns",
+    "10": "Gain in dB over the plain inverse on the withheld patterns, with 10 % of the patterns",
+}
 
 
-def _get_pairs(scan: Acquisition) -> Tensor:
-    """Return the ``(M, 2)`` readings, averaged over the repeats and over any channels."""
-    counts = scan.stack_passes().double().cpu()
-    if scan.layout == "blocks":
-        counts = convert_blocks_to_pairs(counts, scan.patterns)
-    rows = counts.flatten(0, -2)
-    is_complete = rows.isfinite().all(1)
-    return rows[is_complete].mean(0).view(-1, 2)
+def _invert_scan(scan: Acquisition) -> Tensor:
+    return torch.from_numpy(reconstruct(scan, "pinv", corrections=False).image)
 
 
-def _invert_pairs(pairs: Tensor, patterns: HadamardPatterns) -> Tensor:
-    return patterns.pseudo_inverse(demodulate_readings(pairs.flatten(), patterns))
+def _measure_roughness(scan: Acquisition) -> float:
+    image = _invert_scan(scan)
+    return float(image.diff(dim=-2).square().sum() + image.diff(dim=-1).square().sum())
 
 
-def _measure_roughness(pairs: Tensor, patterns: HadamardPatterns) -> float:
-    image = _invert_pairs(pairs, patterns)
-    return float(image.diff(dim=0).square().sum() + image.diff(dim=1).square().sum())
-
-
-def _read_raw_counts(path: Path) -> tuple[Acquisition, str] | None:
-    """Read one square image in pairs, in the named order that gives the smoothest image."""
-    for side in _RAW_SIDES:
-        try:
-            scan = read(path, size=side, order="raster")
-        except ValueError:
-            continue
-        if scan.patterns.count != side**2 or len(scan.passes) > 1:
-            continue
-        pairs = _get_pairs(scan)
-        candidates = {name: HadamardPatterns(side, order=name) for name in NAMED_ORDERS}
-        order = min(candidates, key=lambda name: _measure_roughness(pairs, candidates[name]))
-        return Acquisition(pairs.flatten(), candidates[order]), order
-    return None
-
-
-def load_complete_scan(path: Path) -> tuple[Tensor, HadamardPatterns, str]:
-    """Read a complete Hadamard scan.
-
-    Args:
-        path: A file or an instrument's directory.
-
-    Returns:
-        The ``(N, 2)`` readings, the patterns, and the name of their order if it was inferred.
-
-    Raises:
-        ValueError: If ``path`` is not a complete Hadamard scan with both halves.
-    """
-    order = "recorded"
+def _read_scan(path: Path) -> Acquisition:
+    """Read a scan; raw counts of one square image, in the order that gives the smoothest image."""
     try:
-        scan = read(path)
+        return read(path)
     except ValueError:
-        raw_scan = _read_raw_counts(path)
-        if raw_scan is None:
-            raise
-        scan, order = raw_scan
-    patterns = scan.patterns.walsh_basis
-    is_split = scan.layout in SPLIT_LAYOUTS
-    if patterns is None or patterns.count < patterns.pixel_count or not is_split:
-        raise ValueError(f"expected all Hadamard pairs, got {scan!r}")
-    pairs = _get_pairs(scan)
-    if not pairs.isfinite().all():
-        raise ValueError("every channel has saturated or missing readings")
-    return pairs, patterns, order
+        for side in _RAW_SIDES:
+            with contextlib.suppress(ValueError):
+                scans = [read(path, size=side, order=order) for order in NAMED_ORDERS]
+                if scans[0].patterns.count == side**2 and len(scans[0].passes) == 1:
+                    return min(scans, key=_measure_roughness)
+        raise
 
 
-def _find_scans(
-    path: Path, skipped: list[list[str]]
-) -> Iterator[tuple[Path, Tensor, HadamardPatterns, str]]:
-    """Yield the scans at or below ``path``, and list the other files in ``skipped``."""
+def _find_scans(path: Path, skipped_rows: list[Row]) -> Iterator[tuple[Path, Acquisition]]:
+    """Yield the scans at or below ``path``, and list the other files in ``skipped_rows``."""
     try:
-        yield path, *load_complete_scan(path)
+        yield path, _read_scan(path)
     except (ValueError, OSError) as error:
-        if not path.is_dir():
-            skipped.append([path.name, str(error)])
-            return
-        for child in sorted(path.iterdir()):
-            yield from _find_scans(child, skipped)
+        if path.is_dir():
+            for child in sorted(path.iterdir()):
+                yield from _find_scans(child, skipped_rows)
+        elif not path.name.endswith(_REFERENCE_SUFFIX):
+            skipped_rows.append({"file": path.name, "reason": error})
 
 
-def _compute_ratio_db(signal: Tensor, error: Tensor) -> float:
-    return 10 * math.log10(float(signal.square().sum() / error.square().sum()))
-
-
-def _score_cut_scan(
-    pairs: Tensor, patterns: HadamardPatterns, fraction: float, config: BenchmarkConfig
-) -> tuple[list[object], dict[str, Tensor]]:
-    """Keep the lowest patterns of the ``"variance"`` order, in the order of their acquisition."""
-    kept_indices = HadamardPatterns(patterns.shape, round(fraction * patterns.count)).indices
-    is_kept = torch.isin(patterns.indices, kept_indices)
-    cut_patterns = HadamardPatterns(patterns.shape, order=patterns.indices[is_kept])
-    reference = _invert_pairs(pairs, patterns)
-    images = {"plain inverse": _invert_pairs(pairs[is_kept], cut_patterns)}
-    scan = Acquisition(pairs[is_kept].flatten(), cut_patterns)
+def _run_models(config: BenchmarkConfig, scan: Acquisition) -> tuple[dict[str, Tensor], Row]:
+    """Return the image of each method, and the cell with the scan's diagnostics."""
+    images = {"plain inverse": _invert_scan(scan)}
     for model in config.models:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*saturated or missing")
-            result = reconstruct(scan, model, device=config.device)
-        images[str(model)] = torch.from_numpy(result.image).double()
-    errors = [image - reference for image in images.values()]
-    contrast = reference - reference.mean()
-    cells: list[object] = [_compute_ratio_db(contrast, error - error.mean()) for error in errors]
-    withheld_errors = [patterns.measure(error)[~is_kept] for error in errors]
-    cells.append(_compute_ratio_db(withheld_errors[0], withheld_errors[-1]))
-    cells.append(", ".join(diagnostic.kind for diagnostic in result.diagnostics))
-    return cells, {"complete scan": reference, **images}
+        result = reconstruct(scan, model, device=config.device)
+        images[model] = torch.from_numpy(result.image)
+    return images, {"diagnostics": ", ".join(item.kind for item in result.diagnostics)}
+
+
+def _score_withheld_patterns(
+    config: BenchmarkConfig, scan: Acquisition, percentage: int
+) -> tuple[Row, Panels]:
+    """Keep the first patterns of the ``"variance"`` order, in the order of their acquisition."""
+    counts, patterns = extract_pairs(scan)
+    counts = counts[counts.isfinite().all(1)].mean(0)
+    if patterns.count < patterns.pixel_count or counts.isnan().any():
+        raise ValueError(f"expected a channel with all Hadamard pairs, got {scan!r}")
+    first_patterns = HadamardPatterns(patterns.shape, round(percentage / 100 * patterns.count))
+    is_kept = torch.isin(patterns.indices, first_patterns.indices)
+    kept_patterns = HadamardPatterns(patterns.shape, order=patterns.indices[is_kept])
+    images, row = _run_models(config, select_patterns(counts, patterns, kept_patterns))
+    values = demodulate_readings(counts, patterns)
+    for model in config.models:
+        errors = patterns.measure(images[model]) - values
+        row[model] = float(20 * torch.log10(values[~is_kept].norm() / errors[~is_kept].norm()))
+    return row, {"complete scan": patterns.pseudo_inverse(values), **images}
+
+
+def _score_reference(config: BenchmarkConfig, scan: Acquisition, path: Path) -> tuple[Row, Panels]:
+    """Fit a gain and an offset to each image, because the reference has its own units."""
+    reference = torch.from_numpy(np.load(path))
+    if scan.batch_shape or reference.shape != scan.patterns.shape:
+        raise ValueError(f"{path.name} has shape {tuple(reference.shape)}; the scan is {scan!r}")
+    images, row = _run_models(config, scan)
+    for name, image in images.items():
+        fit = linregress(image.flatten(), reference.flatten())
+        score = range_psnr(fit.slope * image + fit.intercept, reference)
+        row[name] = f"{score:.2f} / {fit.rvalue:.3f}"
+    return row, {"reference": reference, **images}
+
+
+def _score_scan(
+    config: BenchmarkConfig, path: Path, scan: Acquisition
+) -> Iterator[tuple[str, Row, Panels]]:
+    """Yield the name of each applicable table, with the scan's row and its panels."""
+    reference_path = path.with_name(path.stem + _REFERENCE_SUFFIX)
+    if reference_path.exists():
+        yield "reference", *_score_reference(config, scan, reference_path)
+    for percentage in config.select(_PERCENTAGES, quick=_PERCENTAGES[:1]):
+        yield str(percentage), *_score_withheld_patterns(config, scan, percentage)
+
+
+def _stretch_contrast(panels: Panels) -> Panels:
+    return {name: (image - image.min()) / np.ptp(image.numpy()) for name, image in panels.items()}
 
 
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
-    """Score the models on every complete scan below ``config.data_directory``.
+    """Score the models on every scan below ``config.data_directory``.
 
-    The reference shares its noise with the kept patterns, which favours an image that keeps that
-    noise. The gain on the withheld patterns does not have this bias.
+    A complete Hadamard scan is cut, and scored on the withheld patterns, for which the plain
+    inverse predicts zero. Any scan of one image is scored against its reference, if it has one.
 
     Raises:
-        ValueError: If no directory is given, or it has no complete Hadamard scan.
+        ValueError: If no directory is given, or it has no such scan.
     """
     if config.data_directory is None:
         raise ValueError("the real-scans suite requires a directory of scans (--data)")
-    skipped: list[list[str]] = []
-    scans = list(_find_scans(config.data_directory, skipped))
-    if not scans:
-        raise ValueError(f"{config.data_directory} contains no complete Hadamard scan")
-    for fraction in _FRACTIONS[:1] if config.quick else _FRACTIONS:
-        rows = []
-        panel_rows = []
-        for path, pairs, patterns, order in scans:
-            cells, panels = _score_cut_scan(pairs, patterns, fraction, config)
-            rows.append([path.name, order, *cells])
-            reference = panels["complete scan"]
-            low, high = reference.aminmax()
-            panel_rows.append(
-                {name: (image - low) / (high - low) for name, image in panels.items()}
-            )
-        title = f"SNR in dB against the complete scan, with {fraction:.0%} of the patterns"
-        figure_path = config.create_output_path(f"real-scans-{round(100 * fraction)}.png")
-        draw_panels(panel_rows, title).savefig(figure_path)
-        score_columns = ["plain inverse", *map(str, config.models)]
-        gain_column = f"gain of {config.models[-1]} on withheld patterns"
-        yield Table(title, ["scan", "order", *score_columns, gain_column, "diagnostics"], rows)
-    if skipped:
-        yield Table("Skipped files", ["file", "reason"], skipped)
+    rows, panel_rows = defaultdict(list), defaultdict(list)
+    skipped_rows: list[Row] = []
+    for path, scan in list(_find_scans(config.data_directory, skipped_rows)):
+        try:
+            for table_name, row, panels in _score_scan(config, path, scan):
+                rows[table_name].append({"scan": path.name, **row})
+                panel_rows[table_name].append(_stretch_contrast(panels))
+        except ValueError as error:
+            skipped_rows.append({"file": path.name, "reason": error})
+    if not rows:
+        raise ValueError(f"{config.data_directory} contains no complete Hadamard scan or reference")
+    for name in rows:
+        figure_path = config.create_output_path(f"real-scans-{name}.png")
+        save_panels(panel_rows[name], _TITLES[name], figure_path)
+        yield Table(_TITLES[name], rows[name])
+    if skipped_rows:
+        yield Table("Files that are not scored on withheld patterns", skipped_rows)

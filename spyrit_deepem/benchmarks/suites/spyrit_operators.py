@@ -1,163 +1,108 @@
 """PSNR on SPyRiT's operators beside its ``TikhoNet``, and of the denoiser in its networks."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from spyrit.core import inverse, meas, noise, prep, recon
 from torch import Tensor, nn
 
 from spyrit_deepem.benchmarks import operators
+from spyrit_deepem.benchmarks.case import Case
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
-from spyrit_deepem.benchmarks.table import Table
+from spyrit_deepem.benchmarks.table import Row, Table, compute_rows
 from spyrit_deepem.metrics import psnr
-from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.transforms import build_cosine_matrix
-from spyrit_deepem.solvers.priors import DensePrior, StationaryPrior
+from spyrit_deepem.solvers.priors import DensePrior
 from spyrit_deepem.spyrit import DeepEMNet, PretrainedDenoiser
 
-_ALPHA = 10.0
-_SIDE = 64
-_QUICK_SIDE = 16
-_TRAIN_IMAGE_COUNT = 5000
-_QUICK_TRAIN_IMAGE_COUNT = 32
-#: The largest relative stretch of the moving scene.
-_MOTION_AMPLITUDE = 0.15
+#: The label of a row, its operator, and the mask of the pixels to score.
+_Operator = tuple[str, meas.Linear, Tensor]
 
 
-@dataclass(frozen=True)
-class _Case:
-    """One row of the table.
-
-    Attributes:
-        name: Its label.
-        acqu: The operator.
-        region: The mask of the pixels to score; by default, all.
-        uses_forward_h: Whether to measure signed values, with the operator's Gaussian noise.
-    """
-
-    name: str
-    acqu: meas.Linear
-    region: Tensor | None = None
-    uses_forward_h: bool = False
-
-
-def _build_hadamard_operator(side: int, noise_model: nn.Module) -> meas.HadamSplit2d:
-    order = StationaryPrior.natural(side).hadamard_variances()
-    return meas.HadamSplit2d(side, side**2 // 4, order, noise_model=noise_model)
-
-
-def _build_freeform_case(side: int) -> _Case:
-    """Measure all Walsh functions of a disk that covers a quarter of the image."""
-    region = operators.build_disk_mask(side)
-    acqu = operators.build_freeform_operator(region, _ALPHA)
-    return _Case("`FreeformLinearSplit`, Walsh on a disk", acqu, region)
-
-
-def _build_dynamic_case(side: int) -> _Case:
-    """Measure all Walsh functions of the central quarter of a scene that stretches periodically."""
-    view_side = side // 2
-    motion = operators.build_stretching_motion(side, 2 * view_side**2, _MOTION_AMPLITUDE)
-    acqu = meas.DynamicHadamSplit2d(
-        1, view_side, img_shape=(side, side), noise_model=noise.Poisson(_ALPHA)
-    )
-    acqu.build_dynamic_forward(motion)
-    region = nn.functional.pad(torch.ones(view_side, view_side), [view_side // 2] * 4).bool()
-    return _Case("`DynamicHadamSplit2d`, known motion", acqu, region)
-
-
-def _generate_cases(side: int) -> Iterator[_Case]:
-    shape = (side, side)
-    poisson = noise.Poisson(_ALPHA)
-    walsh = HadamardPatterns(side, side**2 // 4).build_pattern_images().flatten(1).float()
-    cosines = build_cosine_matrix(side)[: side // 2].float() * math.sqrt(side / 2)
-    yield _Case("`HadamSplit2d`", _build_hadamard_operator(side, poisson))
+def _generate_operators(case: Case) -> Iterator[_Operator]:
+    side, shape = case.size, case.patterns.shape
+    poisson = {"noise_model": noise.Poisson(case.alpha)}
+    full_mask = torch.ones(shape, dtype=torch.bool)
+    yield "HadamSplit2d", case.build_peer_acqu(), full_mask
+    signed = case.build_peer_acqu()
     # This is the photon noise of an image of mean 0.5.
-    gaussian = noise.Gaussian(side * math.sqrt(0.5 / _ALPHA))
-    signed = _build_hadamard_operator(side, gaussian)
-    yield _Case("`HadamSplit2d.forward_H`, Gaussian noise", signed, uses_forward_h=True)
-    yield _Case("`Linear`, 0/1 Walsh", meas.Linear((1 + walsh) / 2, shape, noise_model=poisson))
+    signed.noise_model = noise.Gaussian(side * math.sqrt(0.5 / case.alpha))
+    yield "HadamSplit2d.forward_H, Gaussian noise", signed, full_mask
+    walsh = case.patterns.build_pattern_images().flatten(1).float()
+    yield "Linear, 0/1 Walsh", meas.Linear((1 + walsh) / 2, shape, **poisson), full_mask
+    cosines = build_cosine_matrix(side)[: side // 2].float() * math.sqrt(side / 2)
     matrices = {"DCT": torch.kron(cosines, cosines), "random ±1": torch.randn_like(walsh).sign()}
     for name, matrix in matrices.items():
-        yield _Case(f"`LinearSplit`, {name}", meas.LinearSplit(matrix, shape, noise_model=poisson))
-    yield _Case("`LinearSplit`, line scan", operators.build_line_operator(side, _ALPHA))
-    yield _build_freeform_case(side)
-    yield _build_dynamic_case(side)
+        yield f"LinearSplit, {name}", meas.LinearSplit(matrix, shape, **poisson), full_mask
+    yield "LinearSplit, line scan", operators.build_line_operator(case), full_mask
+    disk_mask = operators.build_disk_mask(side)
+    yield "FreeformLinearSplit, Walsh on a disk", operators.build_freeform_operator(case), disk_mask
+    central_mask = nn.functional.pad(full_mask[: side // 2, : side // 2], [side // 4] * 4)
+    yield "DynamicHadamSplit2d, known motion", operators.build_dynamic_operator(case), central_mask
     if hasattr(meas, "HadamSmatrix2d"):
-        s_matrix = meas.HadamSmatrix2d(side, signed.M, signed.order, noise_model=poisson)
-        yield _Case("`HadamSmatrix2d`", s_matrix)
+        s_matrix = meas.HadamSmatrix2d(side, signed.M, signed.order, **poisson)
+        yield "HadamSmatrix2d", s_matrix, full_mask
 
 
-def _compute_second_moment(acqu: meas.Linear, train_images: Tensor) -> Tensor:
-    """Compute the best ``sigma`` for ``TikhoNet``, whose prior mean is zero."""
-    if isinstance(acqu, meas.DynamicLinear):
-        vectors = train_images.flatten(1)
-    else:
-        vectors = acqu.vectorize(train_images).flatten(0, -2)
-    return vectors.T @ vectors / len(vectors)
-
-
-def _compute_mean_psnr(images: Tensor, truth: Tensor, region: Tensor | None = None) -> float:
-    if region is None:
-        return float(psnr(images.cpu(), truth).mean())
-    return float(psnr(images.cpu()[..., region], truth[..., region]).mean())
-
-
-def _score_case(
-    case: _Case, images: Tensor, train_images: Tensor, config: BenchmarkConfig
-) -> list[object]:
-    acqu = case.acqu
-    tikhonov = inverse.Tikhonov(acqu, _compute_second_moment(acqu, train_images))
-    if case.uses_forward_h:
+def _reconstruct_images(
+    config: BenchmarkConfig, case: Case, acqu: meas.Linear, train_images: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """Yield the name and the images of ``TikhoNet`` and of each model, on one scan."""
+    if isinstance(acqu.noise_model, noise.Gaussian):
         preprocessing = prep.Identity()
-        y = acqu.forward_H(images)
+        y = acqu.forward_H(case.images)
         variance = torch.full_like(y, acqu.noise_model.sigma**2)
     else:
         is_split = isinstance(acqu, meas.LinearSplit | meas.DynamicLinearSplit)
-        preprocessing = prep.UnsplitRescale(_ALPHA) if is_split else prep.Rescale(_ALPHA)
-        y = DeepEMNet(acqu, preprocessing).acquire(images)
+        preprocessing = case.prep if is_split else prep.Rescale(case.alpha)
+        y = DeepEMNet(acqu, preprocessing).acquire(case.images)
         # A reading of zero would make the system singular.
         variance = preprocessing.sigma(y.clamp_min(1))
+    is_dynamic = isinstance(acqu, meas.DynamicLinear)
+    vectors = train_images.flatten(1) if is_dynamic else acqu.vectorize(train_images).flatten(0, -2)
+    # The second moment is the best sigma for TikhoNet, whose prior mean is zero.
+    tikhonov = inverse.Tikhonov(acqu, vectors.T @ vectors / len(vectors))
     scans = zip(preprocessing(y).split(1), variance.split(1), strict=True)
-    estimates = [torch.cat([tikhonov(values, diagonal.diag_embed()) for values, diagonal in scans])]
+    yield "TikhoNet", torch.cat([tikhonov(values, row.diag_embed()) for values, row in scans])
     for model in ("linear", *config.models):
-        net = DeepEMNet.pretrained(acqu, preprocessing, model, device=config.device)
-        estimates.append(net.reconstruct(y.to(config.device)))
-    return [case.name, *(_compute_mean_psnr(item, images, case.region) for item in estimates)]
+        network = DeepEMNet.pretrained(acqu, preprocessing, model, device=config.device)
+        yield model, network.reconstruct(y.to(config.device)).cpu()
 
 
-def _score_denoisers(images: Tensor, train_images: Tensor, config: BenchmarkConfig) -> Table:
-    side = images.shape[-1]
-    acqu = _build_hadamard_operator(side, noise.Poisson(_ALPHA))
-    preprocessing = prep.UnsplitRescale(_ALPHA)
+def _build_denoiser_table(model: str, case: Case, train_images: Tensor) -> Table:
+    acqu = case.build_peer_acqu()
     sigma = DensePrior.fit([train_images]).matrix("hadamard").float()
-    y = acqu(images)
-    model = config.models[0]
-    denoisers = [nn.Identity(), PretrainedDenoiser(model), PretrainedDenoiser(model, meas_op=acqu)]
-    rows = []
-    for net_class in (recon.PinvNet, recon.DCNet, recon.LearnedPGD):
-        arguments = [sigma] if net_class is recon.DCNet else []
-        nets = [net_class(acqu, preprocessing, *arguments, denoiser) for denoiser in denoisers]
-        scores = [_compute_mean_psnr(net.reconstruct(y), images) for net in nets]
-        rows.append([f"`{net_class.__name__}`", *scores])
-    title = f"PSNR (dB) of SPyRiT's networks with `PretrainedDenoiser({model!r})`, `HadamSplit2d`."
-    return Table(title, ["network", "no denoiser", "denoiser", "denoiser with `meas_op`"], rows)
+    dcnet = partial(recon.DCNet, sigma=sigma)
+    networks = {"PinvNet": recon.PinvNet, "DCNet": dcnet, "LearnedPGD": recon.LearnedPGD}
+    denoisers = {
+        "no denoiser": nn.Identity(),
+        "denoiser": PretrainedDenoiser(model),
+        "denoiser with meas_op": PretrainedDenoiser(model, meas_op=acqu),
+    }
+
+    def score_network(build_network: Callable[..., recon.FullNet], denoiser: nn.Module) -> float:
+        network = build_network(acqu, case.prep, denoi=denoiser)
+        return float(psnr(network.reconstruct(case.simulate_counts()), case.images).mean())
+
+    rows = compute_rows("network", networks, denoisers, score_network)
+    return Table(f"PSNR in dB of SPyRiT's networks with PretrainedDenoiser({model!r})", rows)
 
 
 @torch.no_grad()
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """Score each operator, and then the pretrained denoiser."""
     torch.manual_seed(0)
-    side = _QUICK_SIDE if config.quick else _SIDE
-    images = config.load_test_images(side)[:, None]
-    train_count = _QUICK_TRAIN_IMAGE_COUNT if config.quick else _TRAIN_IMAGE_COUNT
-    train_images = config.load_train_images(train_count, side)
+    size = config.select_size()
+    case = Case(size, scene=config.load_test_images(size))
+    train_images = config.load_train_images(config.select(5000, quick=32), size)
     train_images = torch.cat([train_images, train_images.flip(-1)])
-    rows = [_score_case(case, images, train_images, config) for case in _generate_cases(side)]
-    title = (
-        f"PSNR (dB) on {len(images)} images of {config.test_set_name}, {side}×{side}, "
-        f"M={side**2 // 4}, α={_ALPHA:g}. `TikhoNet` has the second moment of the training images."
-    )
-    yield Table(title, ["operator", "`TikhoNet`", "linear", *config.models], rows)
-    yield _score_denoisers(images, train_images, config)
+    rows = []
+    for name, acqu, mask in _generate_operators(case):
+        row: Row = {"operator": name}
+        for method, images in _reconstruct_images(config, case, acqu, train_images):
+            row[method] = float(psnr(images[..., mask], case.images[..., mask]).mean())
+        rows.append(row)
+    yield Table(f"PSNR in dB on {config.describe_images(case.images)}, M=N/4, α={case.alpha}", rows)
+    yield _build_denoiser_table(config.models[0], case, train_images)

@@ -1,207 +1,136 @@
 """The time of every interface and feature, by image size, batch size and light level."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from itertools import groupby
-from operator import attrgetter
+from typing import NamedTuple
 
-import torch
-from spyrit.core import nnet, recon
-from torch import Tensor
+import numpy as np
+from spyrit.core import nnet
+from spyrit.core.recon import PinvNet
 
-from spyrit_deepem.benchmarks import workloads
-from spyrit_deepem.benchmarks.commands import build_command_table, prepare_feature_inputs
+from spyrit_deepem import save_scan, simulate
+from spyrit_deepem.benchmarks import operators, workloads
+from spyrit_deepem.benchmarks.case import MAX_PEER_SIZE, Case
+from spyrit_deepem.benchmarks.commands import build_command_table
 from spyrit_deepem.benchmarks.config import QUICK_SIZE, BenchmarkConfig
-from spyrit_deepem.benchmarks.problem import MAX_PEER_SIZE, REFERENCE_ALPHA, BenchmarkProblem
-from spyrit_deepem.benchmarks.table import Table
-from spyrit_deepem.benchmarks.timing import format_duration, measure_median_time
-from spyrit_deepem.benchmarks.workloads import Call, Case
+from spyrit_deepem.benchmarks.table import NOT_MEASURED, Table, compute_rows
+from spyrit_deepem.benchmarks.tasks import time_workload
+from spyrit_deepem.benchmarks.timing import format_duration
+from spyrit_deepem.benchmarks.workloads import (
+    Workload,
+    bind_options,
+    build_pattern_stack,
+    build_pretrained,
+    prepare_network,
+    prepare_scan,
+    prepare_spyrit,
+    prepare_training_step,
+)
+from spyrit_deepem.spyrit import PretrainedDenoiser
 
 #: Single images, where the cost of a call dominates; batches; and both solvers of large images.
-_INTERFACE_CASES = (
-    Case(32, 1),
-    Case(32, 64),
-    Case(64, 1),
-    Case(64, 16),
-    Case(64, 4096),
-    Case(64, 256, alpha=2500),
-    Case(128, 1),
-    Case(128, 16),
-    Case(256, 1, alpha=2),
-    Case(256, 16, alpha=2),
-    Case(256, 16, alpha=2500),
-    Case(1024, 1, alpha=2),
-    Case(1024, 1, alpha=2500),
+_CASES = (
+    *(Case(size) for size in (32, 64, 256, 1024)),
+    *(Case(size, (batch_size,)) for size, batch_size in ((32, 4096), (64, 64), (128, 16))),
+    Case(256, (16,), alpha=2500),
 )
-#: The extremes of size and batch size, and the usual cases between them.
-_FEATURE_CASES = (
-    Case(32, 1),
-    Case(32, 4096),
-    Case(64, 1),
-    Case(64, 64),
-    Case(256, 1),
-    Case(1024, 1),
-)
-_QUICK_CASES = (Case(QUICK_SIZE, 2),)
-#: With larger batches, the activations of DCNet or of a backward pass exceed a laptop's memory.
-_MAX_UNCHUNKED_BATCH_SIZE = 64
-#: This suite has hundreds of cells, so each gets a fraction of the usual timing budget.
-_BUDGET_FRACTION = 0.25
-_NOT_MEASURED = "–"
+#: This suite has hundreds of cells, so each gets a quarter of the usual time, in seconds.
+_TIMING_BUDGET = 0.125
 
 
-@dataclass(frozen=True)
-class _Feature:
-    """A row of the feature table, and the range of cases that it is timed on."""
+class _Feature(NamedTuple):
+    """A row, and the largest case that it is timed on.
 
-    interface: str
-    name: str
-    prepare: Callable[[Case], Call]
-    model: str = "fast"
+    Dense matrices limit the side, and activations that are not chunked limit the batch size.
+    """
+
+    workload: Workload
     max_size: int = 1024
-    min_batch_size: int = 1
     max_batch_size: int = 4096
-
-    def includes_case(self, case: Case) -> bool:
-        is_valid_batch = self.min_batch_size <= case.batch_size <= self.max_batch_size
-        return is_valid_batch and case.size <= self.max_size
+    min_batch_size: int = 1
 
 
-_FEATURES = (
-    _Feature("reconstruct", "Hadamard pairs", workloads.prepare_reconstruct),
-    _Feature("reconstruct", 'Hadamard pairs, "best"', workloads.prepare_reconstruct, "best"),
-    _Feature(
-        "reconstruct", "uncertainty", partial(workloads.prepare_reconstruct, uncertainty=True)
+_FEATURES = {
+    'reconstruct, "linear"': _Feature(lambda case: prepare_scan(replace(case, model="linear"))),
+    'reconstruct, "best"': _Feature(lambda case: prepare_scan(replace(case, model="best"))),
+    "reconstruct": _Feature(prepare_scan),
+    "uncertainty": _Feature(lambda case: bind_options(prepare_scan(case), uncertainty=True)),
+    "layout blocks": _Feature(partial(prepare_scan, layout="blocks")),
+    "layout differences": _Feature(partial(prepare_scan, layout="differences")),
+    "layout single": _Feature(partial(prepare_scan, layout="single")),
+    "drift, gain mismatch and an outlier": _Feature(workloads.prepare_faulty_scan),
+    "joint cube, per channel": _Feature(workloads.prepare_cube, min_batch_size=2),
+    "joint frames": _Feature(partial(prepare_scan, frames=True), min_batch_size=2),
+    "Fourier patterns": _Feature(workloads.prepare_fourier),
+    "pattern stack": _Feature(
+        lambda case: prepare_scan(case, build_pattern_stack(case.size), "single"), 64
     ),
-    *(
-        _Feature(
-            "reconstruct", f"layout {name}", partial(workloads.prepare_reconstruct, layout=name)
-        )
-        for name in ("blocks", "differences", "single")
+    "DeepEMNet": _Feature(prepare_spyrit),
+    "DeepEMNet, training step": _Feature(
+        lambda case: prepare_training_step(case, build_pretrained(case)), max_batch_size=64
     ),
-    _Feature("reconstruct", "drift, gain mismatch and an outlier", workloads.prepare_faulty_scan),
-    _Feature("reconstruct", "joint cube, per channel", workloads.prepare_cube, min_batch_size=2),
-    _Feature("reconstruct", "Fourier patterns", workloads.prepare_fourier),
-    _Feature("reconstruct", "pattern stack", workloads.prepare_pattern_stack, max_size=64),
-    _Feature("DeepEMNet", "unsplit measurements", workloads.prepare_unsplit_scan),
-    _Feature("DeepEMNet", "line scan", workloads.prepare_line_scan),
-    _Feature("DeepEMNet", "free-form scan", workloads.prepare_freeform_scan, max_size=64),
-    _Feature("DeepEMNet", "motion compensation", workloads.prepare_dynamic_scan, max_size=32),
-    _Feature("PinvNet", "PretrainedDenoiser", workloads.prepare_pinvnet),
-    _Feature("DeepEM", "Inpainting", workloads.prepare_inpainting, max_size=256, max_batch_size=64),
-    _Feature(
-        "ADMM",
-        f"BayesianFidelity, {workloads.ADMM_ITERATION_COUNT} iterations",
-        workloads.prepare_admm,
-        max_batch_size=64,
+    "DeepEMNet, unsplit measurements": _Feature(workloads.prepare_unsplit_scan),
+    "DeepEMNet, line scan": _Feature(workloads.prepare_line_scan),
+    "DeepEMNet, free-form scan": _Feature(
+        lambda case: prepare_spyrit(case, operators.build_freeform_operator(case)), 64
     ),
-)
+    "DeepEMNet, motion compensation": _Feature(
+        lambda case: prepare_spyrit(case, operators.build_dynamic_operator(case)), 32
+    ),
+    "PinvNet with PretrainedDenoiser": _Feature(
+        lambda case: prepare_network(case, PinvNet(case.acqu, case.prep, PretrainedDenoiser()))
+    ),
+    "DeepEM": _Feature(workloads.prepare_deepinv),
+    "DeepEM, Inpainting": _Feature(workloads.prepare_inpainting, 256, 64),
+    "ADMM with BayesianFidelity": _Feature(workloads.prepare_admm, max_batch_size=64),
+    "DCNet with Unet": _Feature(workloads.prepare_dcnet, MAX_PEER_SIZE, 64),
+    "DCNet with Unet, training step": _Feature(
+        lambda case: prepare_training_step(case, case.build_dcnet(nnet.Unet())), MAX_PEER_SIZE, 64
+    ),
+}
 
 
-def _select_cases(config: BenchmarkConfig, cases: tuple[Case, ...]) -> list[Case]:
-    if config.quick:
-        cases = _QUICK_CASES
-    elif config.sizes:
-        cases = tuple(case for case in cases if case.size in config.sizes)
-    return [replace(case, device=config.device) for case in cases]
-
-
-def _time_per_image(config: BenchmarkConfig, call: Call, batch_size: int) -> str:
-    seconds = measure_median_time(call, _BUDGET_FRACTION * config.timing_budget)
-    return format_duration(seconds / batch_size)
-
-
-def _run_backward_pass(network: recon.FullNet, counts: Tensor) -> None:
-    loss = network.reconstruct(counts).square().sum()
-    loss.backward()
-
-
-def _time_interfaces(config: BenchmarkConfig, case: Case, dcnet: recon.DCNet | None) -> list[str]:
-    problem = case.build_problem()
-    counts = problem.simulate_counts(min(case.batch_size, _MAX_UNCHUNKED_BATCH_SIZE))
-    calls = (
-        workloads.prepare_reconstruct(replace(case, model="linear")),
-        workloads.prepare_reconstruct(case),
-        workloads.prepare_spyrit(case),
-        workloads.prepare_deepinv(case),
-    )
-    with torch.no_grad():
-        cells = [_time_per_image(config, call, case.batch_size) for call in calls]
-    backward = partial(_run_backward_pass, problem.build_pretrained(case.model), counts)
-    cells.append(_time_per_image(config, backward, len(counts)))
-    if dcnet is None:
-        return [*cells, _NOT_MEASURED, _NOT_MEASURED]
-    peer_forward = partial(dcnet.reconstruct, counts)
-    peer_backward = partial(_run_backward_pass, dcnet, counts)
-    with torch.no_grad():
-        cells.append(_time_per_image(config, peer_forward, len(counts)))
-    cells.append(_time_per_image(config, peer_backward, len(counts)))
-    return cells
-
-
-def _build_interface_table(config: BenchmarkConfig) -> Table:
-    rows = []
-    cases = _select_cases(config, _INTERFACE_CASES)
-    for size, group in groupby(cases, attrgetter("size")):
-        # Building DCNet takes seconds, and its run time does not depend on α.
-        dcnet = None
-        if size <= MAX_PEER_SIZE:
-            dcnet = BenchmarkProblem(size, device=config.device).build_dcnet(nnet.Unet())
-        for case in group:
-            rows.append([size, case.alpha, case.batch_size, *_time_interfaces(config, case, dcnet)])
-    columns = [
-        "side",
-        "α",
-        "batch size",
-        'reconstruct, "linear"',
-        "reconstruct",
-        "DeepEMNet",
-        "DeepEM",
-        "DeepEMNet, with backward",
-        "DCNet with Unet",
-        "DCNet, with backward",
-    ]
-    title = (
-        'Time per image of "fast" after a first call, at 25 % sampling. DCNet and the backward '
-        f"passes use batches of at most {_MAX_UNCHUNKED_BATCH_SIZE}"
-    )
-    return Table(title, columns, rows)
-
-
-@torch.no_grad()
 def _time_feature(config: BenchmarkConfig, feature: _Feature, case: Case) -> str:
-    if not feature.includes_case(case):
-        return _NOT_MEASURED
-    call = feature.prepare(replace(case, model=feature.model))
-    return _time_per_image(config, call, case.batch_size)
+    is_valid_batch = feature.min_batch_size <= case.batch_sizes[0] <= feature.max_batch_size
+    if case.size > feature.max_size or not is_valid_batch:
+        return NOT_MEASURED
+    return format_duration(time_workload(config, feature.workload, case, _TIMING_BUDGET))
 
 
-def _build_feature_table(config: BenchmarkConfig) -> Table:
-    cases = _select_cases(config, _FEATURE_CASES)
-    rows = [
-        [feature.interface, feature.name, *(_time_feature(config, feature, case) for case in cases)]
-        for feature in _FEATURES
-    ]
-    title = (
-        'Time per image of "fast" after a first call, at 25 % sampling and '
-        f"α={REFERENCE_ALPHA}. Operators that are dense matrices or are solved iteratively "
-        "are timed on the smaller cases only"
-    )
-    case_names = [f"{case.batch_size:,} × {case.size}×{case.size}" for case in cases]
-    return Table(title, ["interface", "feature", *case_names], rows)
+def _write_inputs(config: BenchmarkConfig) -> Iterator[tuple[str, str]]:
+    size, large_size = config.select_size(), config.select_size(256)
+    command = f"reconstruct --model fast --device {config.device}"
+    order = f"--size {size} --order variance"
+    # Videos that differ tenfold in length show how time and memory grow.
+    for frame_count in config.select((1, 1024, 10240), quick=(2,)):
+        np.save("video.npy", Case(size, (frame_count,)).simulate_counts()[:, 0])
+        yield f"{frame_count:,} × {size}×{size}", f"{command} video.npy {order} --frames"
+    _, counts = prepare_scan(Case(size, (3,)), layout="differences")
+    np.savetxt("rgb.csv", counts.T, delimiter=",")
+    yield f"3 × {size}×{size}", f"{command} rgb.csv {order} --rgb --layout differences"
+    patterns = workloads.build_fourier_patterns(large_size)
+    save_scan(simulate(Case(large_size).images[0], patterns), "fourier.npz")
+    yield f"{large_size}×{large_size}", f"{command} fourier.npz"
+    stack = build_pattern_stack(size)
+    np.save("stack.npy", stack.build_pattern_images().byte())
+    np.save("speckle.npy", prepare_scan(Case(size), stack, "single")[1][0])
+    yield f"{size}×{size}", f"{command} speckle.npy --patterns stack.npy --layout single"
+    yield "none", f"patterns {order} --display {large_size}x{large_size}"
 
 
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
-    """Time the Python interfaces, then each feature, then the command line.
+    """Time each feature in Python, and then the command line.
 
     Raises:
         ValueError: If ``config.sizes`` contains a side that this suite has no case for.
     """
-    known_sizes = sorted({case.size for case in _INTERFACE_CASES})
-    for size in config.sizes or ():
-        if size not in known_sizes:
-            raise ValueError(f"the suite 'sweep' accepts --sides from {known_sizes}, got {size}")
-    yield _build_interface_table(config)
-    yield _build_feature_table(config)
-    yield build_command_table(config, prepare_feature_inputs)
+    known_sizes = sorted({case.size for case in _CASES})
+    sizes = config.sizes or known_sizes
+    if not set(sizes) <= set(known_sizes):
+        raise ValueError(f"the suite 'sweep' accepts --sides from {known_sizes}, got {sizes}")
+    cases = config.select([case for case in _CASES if case.size in sizes], [Case(QUICK_SIZE, (2,))])
+    columns = {f"{case.batch_sizes[0]:,} × {case.size}², α={case.alpha}": case for case in cases}
+    rows = compute_rows("feature", _FEATURES, columns, partial(_time_feature, config))
+    yield Table('Time per image of "fast" after a first call, at 25 % sampling', rows)
+    yield build_command_table(config, _write_inputs)
