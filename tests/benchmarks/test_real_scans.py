@@ -41,12 +41,16 @@ def test_complete_scans_are_scored_on_withheld_patterns_and_other_files_are_list
 def test_scan_is_scored_against_its_reference_in_any_units(config):
     scan = em.simulate(IMAGE, em.FourierPatterns(32, 100), 10)
     em.save_scan(scan, config.data_directory / "fourier.npz")
-    np.save(config.data_directory / "fourier_reference.npy", 7 * IMAGE - 3)
+    reference = 7 * IMAGE - 3
+    reference[:4] = np.nan
+    np.save(config.data_directory / "fourier_reference.npy", reference)
 
     (row,) = next(run_suite(config)).rows
 
-    correlation = np.corrcoef(em.reconstruct(scan, "linear").image.ravel(), IMAGE.ravel())[0, 1]
-    expected_psnr = 10 * np.log10(np.ptp(IMAGE) ** 2 / (IMAGE.var() * (1 - correlation**2)))
+    estimate, truth = em.reconstruct(scan, "linear").image[4:].ravel(), IMAGE[4:].ravel()
+    errors = np.polyval(np.polyfit(estimate, truth, 1), estimate) - truth
+    expected_psnr = 10 * np.log10(np.ptp(truth) ** 2 / np.mean(errors**2))
+    correlation = np.corrcoef(estimate, truth)[0, 1]
     actual = [float(cell) for cell in row["linear"].split(" / ")]
     assert actual == pytest.approx([expected_psnr, correlation], abs=0.006)
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.stats import linregress
 from torch import Tensor
 
 from spyrit_deepem import Acquisition, HadamardPatterns, read, reconstruct
@@ -19,7 +18,6 @@ from spyrit_deepem.acquisition.layouts import demodulate_readings
 from spyrit_deepem.benchmarks.config import BenchmarkConfig
 from spyrit_deepem.benchmarks.real_data import extract_pairs, select_patterns
 from spyrit_deepem.benchmarks.table import Row, Table
-from spyrit_deepem.metrics import range_psnr
 from spyrit_deepem.operators.orders import NAMED_ORDERS
 from spyrit_deepem.plotting.grids import Panels, save_panels
 
@@ -28,6 +26,7 @@ _PERCENTAGES = (25, 10)
 #: The image sides that are tried for raw counts, which record none.
 _RAW_SIDES = (16, 32, 64, 128, 256)
 #: ``NAME_reference.npy`` is an image of the scene of the scan ``NAME``, from other readings.
+#: Its pixels that are NaN are not scored.
 _REFERENCE_SUFFIX = "_reference.npy"
 _TITLES = {
     "reference": "PSNR in dB / correlation with an independent image, with gain and offset fitted",
@@ -99,16 +98,18 @@ def _score_withheld_patterns(
 
 
 def _score_reference(config: BenchmarkConfig, scan: Acquisition, path: Path) -> tuple[Row, Panels]:
-    """Fit a gain and an offset to each image, because the reference has its own units."""
+    """Score the residual of a fit of gain and offset, because the reference has its own units."""
     reference = torch.from_numpy(np.load(path))
     if scan.batch_shape or reference.shape != scan.patterns.shape:
         raise ValueError(f"{path.name} has shape {tuple(reference.shape)}; the scan is {scan!r}")
     images, row = _run_models(config, scan)
+    is_valid = reference.isfinite()
+    truth = reference[is_valid].numpy()
     for name, image in images.items():
-        fit = linregress(image.flatten(), reference.flatten())
-        score = range_psnr(fit.slope * image + fit.intercept, reference)
-        row[name] = f"{score:.2f} / {fit.rvalue:.3f}"
-    return row, {"reference": reference, **images}
+        correlation = np.corrcoef(image[is_valid], truth)[0, 1]
+        squared_error = truth.var() * (1 - correlation**2)
+        row[name] = f"{10 * np.log10(np.ptp(truth) ** 2 / squared_error):.2f} / {correlation:.3f}"
+    return row, {"reference": reference.where(is_valid, reference.nanmean()), **images}
 
 
 def _score_scan(
