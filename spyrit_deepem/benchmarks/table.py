@@ -33,7 +33,7 @@ class Table:
         """Format the title and the table as Markdown, with a dash for each absent cell."""
         headers = list(dict.fromkeys(header for row in self.rows for header in row))
         body = [[row.get(header, NOT_MEASURED) for header in headers] for row in self.rows]
-        lines = map(_format_row, [headers, ["---"] * len(headers), *body])
+        lines = [_format_row(headers), _format_row(["---"] * len(headers)), *map(_format_row, body)]
         return "\n".join([self.title, "", *lines])
 
 

@@ -150,7 +150,7 @@ def prepare_deepinv(case: Case, physics: deepinv.physics.LinearPhysics | None = 
     """Prepare ``DeepEM`` for ``physics``, by default for 2-D Hadamard scans."""
     physics = physics or build_camera(case.patterns, case.alpha, case.device)
     model = DeepEM.pretrained(case.model, device=case.device)
-    return partial(model, physics=physics), physics(case.images)
+    return partial(model.forward, physics=physics), physics(case.images)
 
 
 def prepare_inpainting(case: Case) -> Job:

@@ -52,7 +52,7 @@ def _score_fault(
 
 def _compute_fitted_psnr(result: Result, truth: Array) -> float:
     """Fit one gain first, because some faults leave the unit unknown."""
-    gain = max(0, np.sum(result.image * truth) / max(np.sum(result.image**2), 1e-30))
+    gain = max(0, float(np.sum(result.image * truth)) / max(float(np.sum(result.image**2)), 1e-30))
     return min(_MAX_PSNR, float(psnr(gain * result.image, truth, truth.max())))
 
 
