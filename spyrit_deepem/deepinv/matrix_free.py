@@ -40,8 +40,10 @@ def build_physics_operator(physics: LinearPhysics, y: Tensor) -> MatrixFreeOpera
     """
     shape = tuple(physics.A_adjoint(torch.zeros_like(y)).shape)
     zeros = y.new_zeros(shape)
+    with torch.enable_grad():
+        is_trainable = physics.A(zeros).requires_grad
     adjoint = physics.A_adjoint
-    if physics.A(zeros).requires_grad:
+    if is_trainable:
         # A_adjoint may use a copy of the trainable parameters, which has no gradient.
         adjoint = partial(Physics.A_vjp, physics, zeros)
     elif not _has_exact_adjoint(physics, shape, y):

@@ -43,7 +43,7 @@ def get_noise_parameter(noise_model: NoiseModel, name: str, batch_size: int) -> 
             f"the noise model's {name} has shape {tuple(value.shape)}, but the batch has "
             f"{batch_size} images; a per-sample {name} must be updated for each batch"
         )
-    if not (value.min() >= 0 and value.max() < math.inf):
+    if not (torch.compiler.is_exporting() or (value.min() >= 0 and value.max() < math.inf)):
         raise ValueError(f"the noise model's {name} must be finite and non-negative, got {value}")
     return value.flatten().expand(batch_size)
 
@@ -56,11 +56,15 @@ class NoiseLevels:
         gain: ``(B,)``: the value of one photon; zero without Poisson noise.
         std: ``(B,)``: the standard deviation of the Gaussian noise.
         scale: ``(B,)``: the factor from ``y`` to the units of ``A x``.
+        has_noise: Whether any image has noise.
+        counts_photons: Whether the noise is that of light, which implies non-negative images.
     """
 
     gain: Tensor
     std: Tensor
     scale: Tensor
+    has_noise: bool
+    counts_photons: bool
 
     @classmethod
     def from_noise_model(cls, noise_model: NoiseModel, batch_size: int) -> "NoiseLevels":
@@ -84,12 +88,13 @@ class NoiseLevels:
         gain = get_noise_parameter(noise_model, "gain", batch_size)
         std = get_noise_parameter(noise_model, "sigma", batch_size)
         returns_counts = isinstance(noise_model, PoissonNoise) and not noise_model.normalize
-        return cls(gain, std, gain if returns_counts else torch.ones_like(gain))
-
-    @property
-    def counts_photons(self) -> bool:
-        """Whether the noise is that of light, which implies non-negative images."""
-        return bool(self.gain.any())
+        # A traced level has no value, so only the class of the noise model is known.
+        has_gain, has_std = (
+            hasattr(noise_model, name) if torch.compiler.is_exporting() else bool(level.any())
+            for name, level in (("gain", gain), ("sigma", std))
+        )
+        scale = gain if returns_counts else torch.ones_like(gain)
+        return cls(gain, std, scale, has_gain or has_std, has_gain)
 
     def convert_to_image_units(self, y: Tensor) -> Tensor:
         """Return ``scale · y`` for measurements of shape ``(B, ...)``."""
@@ -105,13 +110,11 @@ class NoiseLevels:
         Returns:
             A detector with one value per row.
         """
-        gain = self.gain.cpu()[:, None]
-        std = self.std.cpu()[:, None]
-        is_noiseless = (gain == 0) & (std == 0)
-        if is_noiseless.all():
+        if not self.has_noise:
             return None
-        detector = Detector(gain, 0.0, std.masked_fill(is_noiseless, _NEGLIGIBLE_STD))
-        return detector.broadcast_to_rows((len(gain), rows_per_image), like)
+        gain, std = self.gain.to(like)[:, None], self.std.to(like)[:, None]
+        std = std.masked_fill((gain == 0) & (std == 0), _NEGLIGIBLE_STD)
+        return Detector(gain, torch.zeros_like(gain), std).expand_rows(rows_per_image)
 
 
 class LightLevelGenerator(PhysicsGenerator):

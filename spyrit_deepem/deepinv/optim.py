@@ -16,6 +16,13 @@ from spyrit_deepem.solvers.priors import Prior
 #: The largest residual of a usable estimate, relative to that of a black image. An untrained
 #: denoiser's output can exceed 2, and the adjoint of a split camera has about N·M/2.
 _MAX_RELATIVE_RESIDUAL = 20
+#: An outlying image with a smaller cosine to the adjoint is not a denoised default start.
+_MIN_START_COSINE = 0.5
+_GRADIENT_ADVICE = (
+    "use the prox of BayesianFidelity, by HQS or by g_first=True in PGD, FISTA and PMD; gradient "
+    "steps require a stepsize below the noise variance over the squared norm of the physics"
+)
+_START_ADVICE = "its default start is too large: pass init=(physics.A_dagger(y),) * 2"
 
 
 def _compute_residual(x: Tensor, problem: Problem, measurements: Measurements) -> Tensor:
@@ -30,10 +37,18 @@ def _get_precision(measurements: Measurements) -> Tensor:
 
 
 @torch.no_grad()
-def _find_outlying_images(residual: Tensor, reference: Tensor, image_count: int) -> Tensor:
-    """Find the ``(B,)`` images whose ``residual`` far exceeds the measurements ``reference``."""
-    residual_norm = residual.reshape(image_count, -1).norm(dim=1)
-    return residual_norm > _MAX_RELATIVE_RESIDUAL * reference.reshape(image_count, -1).norm(dim=1)
+def _find_outlying_images(x: Tensor, problem: Problem, measurements: Measurements) -> Tensor:
+    """Find the ``(B,)`` images whose residual far exceeds that of a black image."""
+    residual_norm = _compute_residual(x, problem, measurements).reshape(len(x), -1).norm(dim=1)
+    value_norm = measurements.values.reshape(len(x), -1).norm(dim=1)
+    return residual_norm > _MAX_RELATIVE_RESIDUAL * value_norm
+
+
+def _check_divergence(diverged_images: Tensor, advice: str) -> None:
+    """Raise if images that contradict their measurements are also far outside of [0, 1]."""
+    if (diverged_images.abs() > _MAX_RELATIVE_RESIDUAL).any():
+        maximum = diverged_images.abs().max()
+        raise ValueError(f"the optimiser has diverged, to pixels of {maximum:.2g}; {advice}")
 
 
 class BayesianFidelity(DataFidelity):
@@ -102,14 +117,8 @@ class BayesianFidelity(DataFidelity):
                 twice the noise variance, divided by the squared norm of the operator.
         """
         problem, measurements = self._calibrate_batch(y, physics)
+        _check_divergence(x[_find_outlying_images(x, problem, measurements)], _GRADIENT_ADVICE)
         residual = _compute_residual(x, problem, measurements)
-        white_response = problem.cache.operator.get_flat_response(residual)
-        if _find_outlying_images(residual, measurements.values.hypot(white_response), len(x)).any():
-            raise ValueError(
-                f"gradient steps on BayesianFidelity diverged to {x.abs().max():.2g}. Use its "
-                "prox: pass g_first=True to PGD, FISTA or PMD, or use HQS. Otherwise, start from "
-                "physics.A_dagger(y), with a stepsize below the noise variance over ||A||^2"
-            )
         gradient = problem.cache.operator.adjoint(residual * _get_precision(measurements))
         return problem.to_denoiser_layout(gradient)
 
@@ -141,12 +150,18 @@ class BayesianFidelity(DataFidelity):
 
         Returns:
             Images with the shape of ``x``.
+
+        Raises:
+            ValueError: If such an image is not that start, but the residue that ``ADMM`` and
+                ``DRS`` keep of it with a denoiser whose correction grows with its input.
         """
         problem, measurements = self._calibrate_batch(y, physics)
         step = self._step_factory.get_step(problem.cache)
         measurements = step.fit_amplitude(measurements)
-        residual = _compute_residual(x, problem, measurements)
-        is_outlying = _find_outlying_images(residual, measurements.values, len(x))
+        is_outlying = _find_outlying_images(x, problem, measurements)
+        if is_outlying.any():
+            cosine = torch.cosine_similarity(x.flatten(1), physics.A_adjoint(y).flatten(1))
+            _check_divergence(x[is_outlying & (cosine.abs() < _MIN_START_COSINE)], _START_ADVICE)
         is_outlying = is_outlying.repeat_interleave(problem.rows_per_image)[:, None]
         estimate = problem.from_denoiser_layout(x)
         estimate = measurements.mean.where(is_outlying, estimate.flatten(1)).view_as(estimate)

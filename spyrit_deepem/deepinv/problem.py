@@ -1,6 +1,5 @@
 """The conversion of deepinv's measurements and physics to readings and an operator."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,15 +15,13 @@ from deepinv.physics import (
 from deepinv.utils import TensorList
 from torch import Tensor
 
-from spyrit_deepem.acquisition.layouts import demodulate_readings
 from spyrit_deepem.calibration.diagnostics import Diagnostic
 from spyrit_deepem.calibration.pipeline import Calibration, calibrate
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
 from spyrit_deepem.deepinv.matrix_free import build_physics_operator
 from spyrit_deepem.deepinv.noise import NoiseLevels
-from spyrit_deepem.deepinv.physics import SplitHadamardCamera, interleave_halves
-from spyrit_deepem.deepinv.stock_camera import get_stock_basis
-from spyrit_deepem.operators.hadamard import HadamardPatterns
+from spyrit_deepem.deepinv.physics import SplitHadamardCamera
+from spyrit_deepem.deepinv.stock_camera import convert_stock_mask
 from spyrit_deepem.operators.matrix_free import MatrixFreeOperator
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.utils.reporting import warn_about_faults
@@ -84,37 +81,6 @@ class Problem:
         warn_about_faults(adapter, faults, _STALE_GAIN_ADVICE if has_stale_gain else "")
 
 
-def _apply_reading_weights(
-    readings: Readings, weights: Tensor, patterns: HadamardPatterns
-) -> Readings:
-    """Account for ``weights`` that multiplied each reading before the noise; zero is missing."""
-    counts = readings.counts.masked_fill(weights == 0, torch.nan)
-    if ((weights == 0) | (weights == 1)).all():
-        return replace(readings, counts=counts)
-    weights = weights.masked_fill(weights == 0, 1)
-    if readings.detector is None:
-        return replace(readings, counts=counts / weights)
-    # The noise now differs between readings, which a detector cannot express.
-    variance = readings.detector.compute_variance(readings.counts, 1) / weights.square()
-    return replace(
-        readings,
-        counts=demodulate_readings(counts / weights, patterns),
-        layout="differences",
-        variance=variance.unflatten(1, (-1, 2)).sum(2),
-    )
-
-
-def _build_split_problem(
-    y: Tensor, camera: SplitHadamardCamera, weights: Tensor | None, levels: NoiseLevels
-) -> Problem:
-    readings = camera.build_readings(y, levels)
-    if weights is not None:
-        weights = interleave_halves(weights.expand_as(y)).flatten(0, 1)
-        readings = _apply_reading_weights(readings, weights, camera.patterns)
-    shape = (*y.shape[:2], *camera.patterns.shape)
-    return Problem(readings, get_operator_cache(camera.patterns), shape, weights is not None)
-
-
 def _infer_missing_means(problem: Problem) -> Problem:
     """Complete the constant coefficient, which is the first reading, where it is missing.
 
@@ -123,7 +89,7 @@ def _infer_missing_means(problem: Problem) -> Problem:
     """
     readings, step = problem.readings, problem.cache.step
     is_missing = readings.counts[:, :1].isnan() & readings.counts.isfinite().any(1, keepdim=True)
-    if not is_missing.any():
+    if torch.compiler.is_exporting() or not is_missing.any():
         return problem
     with torch.no_grad():
         measurements = problem.calibrate_readings(corrections=False).measurements
@@ -135,25 +101,34 @@ def _infer_missing_means(problem: Problem) -> Problem:
     return replace(problem, readings=replace(readings, counts=counts))
 
 
-def _build_stock_camera_problem(y: Tensor, mask: Tensor, levels: NoiseLevels) -> Problem:
-    height, width = mask.shape[-2:]
-    if y.ndim != 4 or y.shape[-2:] != (height, width):
+def _build_camera_problem(y: Tensor, camera: Physics, levels: NoiseLevels) -> Problem | None:
+    """Convert the scans of a Hadamard camera, with NaN where masked; None for any other physics."""
+    # A subclass that overrides A may measure anything.
+    measure = type(camera).A
+    if measure is SplitHadamardCamera.A:
+        shape = (*y.shape[:2], *camera.patterns.shape)
+        return Problem(camera.build_readings(y, levels), get_operator_cache(camera.patterns), shape)
+    is_stock = isinstance(camera, SinglePixelCamera) and measure is SinglePixelCamera.A
+    subset = convert_stock_mask(camera) if is_stock and not levels.counts_photons else None
+    if subset is None:
+        return None
+    patterns, indices = subset
+    if y.shape[2:] != patterns.shape:
+        height, width = patterns.shape
         raise ValueError(f"y has shape {tuple(y.shape)}; expected (B, C, {height}, {width})")
-    is_measured = mask.flatten(0, 1).any(0).flatten()
-    is_measured[0] = True
-    coefficient_indices = is_measured.nonzero()[:, 0]
-    basis = get_stock_basis((height, width))
-    patterns = HadamardPatterns(basis.shape, order=basis.indices[coefficient_indices.cpu()])
-    values = y.masked_fill(mask == 0, torch.nan).flatten(2)[..., coefficient_indices].flatten(0, 1)
+    values = y.masked_fill(camera.mask == 0, torch.nan).flatten(2)[..., indices].flatten(0, 1)
     # The stock camera is orthonormal, whereas the patterns are ±1.
     unit = values.new_full((len(values), 1), patterns.pixel_count**-0.5)
     detector = levels.build_detector(y.shape[1], values)
     readings = Readings(
         values, "differences", detector, unit=unit, is_normalized=True, is_nonnegative=False
     )
-    is_masked = not mask.flatten(2)[..., coefficient_indices].all()
-    problem = Problem(readings, get_operator_cache(patterns), tuple(y.shape), is_masked)
-    return _infer_missing_means(problem)
+    return _infer_missing_means(Problem(readings, get_operator_cache(patterns), tuple(y.shape)))
+
+
+def _is_binary_mask(stage: Physics) -> bool:
+    is_constant = isinstance(stage, Inpainting) and not stage.mask.requires_grad
+    return is_constant and bool((stage.mask == (stage.mask != 0)).all())
 
 
 def _build_matrix_free_problem(y: Tensor, physics: LinearPhysics, levels: NoiseLevels) -> Problem:
@@ -166,7 +141,7 @@ def _build_matrix_free_problem(y: Tensor, physics: LinearPhysics, levels: NoiseL
     values = levels.convert_to_image_units(y).flatten(1)
     detector = levels.build_detector(1, values)
     readings = Readings(values, "single", detector, is_nonnegative=levels.counts_photons)
-    return Problem(readings, OperatorCache(operator), (len(y), *operator.shape), is_masked=True)
+    return Problem(readings, OperatorCache(operator), (len(y), *operator.shape))
 
 
 def _stack_problems(parts: Sequence[Problem], corrections: bool) -> Problem:
@@ -233,15 +208,12 @@ def build_problem(y: Tensor | TensorList, physics: Physics, corrections: bool = 
     y = to_floating_tensor(y, torch.float32)
     levels = NoiseLevels.from_noise_model(physics.noise_model, len(y))
     # A splitting loss composes the camera with masks.
-    first_stage, *later_stages = getattr(physics, "physics_list", [physics])
-    masks = [stage.mask for stage in later_stages if isinstance(stage, Inpainting)]
-    weights = math.prod(masks, start=y.new_ones(())).to(y)
-    is_camera = len(masks) == len(later_stages)
-    if is_camera and isinstance(first_stage, SplitHadamardCamera):
-        return _build_split_problem(y, first_stage, weights if masks else None, levels)
-    if is_camera and isinstance(first_stage, SinglePixelCamera) and first_stage.fast:
-        mask = weights * first_stage.mask
-        is_subset = not mask.requires_grad and (mask == (mask != 0)).all()
-        if is_subset and not levels.counts_photons:
-            return _build_stock_camera_problem(y, mask, levels)
-    return _build_matrix_free_problem(y, physics, levels)
+    camera, *later_stages = getattr(physics, "physics_list", [physics])
+    if not all(_is_binary_mask(stage) for stage in later_stages):
+        return _build_matrix_free_problem(y, physics, levels)
+    counts = y
+    for stage in later_stages:
+        counts = counts.masked_fill(stage.mask == 0, torch.nan)
+    problem = _build_camera_problem(counts, camera, levels)
+    problem = problem or _build_matrix_free_problem(y, physics, levels)
+    return replace(problem, is_masked=bool(later_stages) or isinstance(camera, Inpainting | MRI))

@@ -9,12 +9,30 @@ from torch import Tensor
 
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.transforms import Shape
+from spyrit_deepem.utils.tensors import get_untraced_tensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 
 @lru_cache(maxsize=4)
 def get_stock_basis(shape: Shape) -> HadamardPatterns:
     """Return all patterns, in the order of the flattened output of ``SinglePixelCamera``."""
     return HadamardPatterns(shape, order="sylvester")
+
+
+@run_untraced
+def convert_stock_mask(camera: SinglePixelCamera) -> tuple[HadamardPatterns, Tensor] | None:
+    """Return the patterns of a camera and their flat indices in its output, the constant one first.
+
+    The result is None unless the mask is constant, binary and the same in every channel.
+    """
+    mask = get_untraced_tensor(camera, "mask")
+    is_measured = mask[:1, :1] != 0
+    if not camera.fast or mask.requires_grad or not (mask == is_measured).all():
+        return None
+    is_measured[..., 0, 0] = True
+    indices = is_measured.flatten().nonzero()[:, 0]
+    basis = get_stock_basis(tuple(mask.shape[-2:]))
+    return HadamardPatterns(basis.shape, order=basis.indices[indices.cpu()]), indices
 
 
 def _order_by_xy(shape: Shape) -> Tensor:

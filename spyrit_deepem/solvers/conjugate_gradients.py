@@ -31,17 +31,11 @@ def _dot_rows(first_rows: Tensor, second_rows: Tensor) -> Tensor:
     return torch.linalg.vecdot(first_rows, second_rows)[:, None]
 
 
-def _get_tolerance(dtype: torch.dtype) -> float:
-    if dtype not in TOLERANCE:
-        raise TypeError(f"conjugate gradients require float32 or float64, got {dtype}")
-    return TOLERANCE[dtype]
-
-
 def _run_iterations(
     apply_matrix: LinearMap, apply_preconditioner: LinearMap, right_hand_side: Tensor
 ) -> Tensor:
     """Iterate from zero until the residual energy of every row is within the tolerance."""
-    tolerance = _get_tolerance(right_hand_side.dtype)
+    tolerance = TOLERANCE[right_hand_side.dtype]
     # Normalising each row keeps the squared norms within the floating-point range.
     min_scale = torch.finfo(right_hand_side.dtype).tiny
     scale = right_hand_side.abs().amax(1, keepdim=True).clamp_min(min_scale)
@@ -128,8 +122,18 @@ def solve_conjugate_gradients(
 
     Raises:
         TypeError: If ``right_hand_side`` is neither float32 nor float64.
+        NotImplementedError: If ``torch.export`` is tracing.
         ConvergenceError: If a row has not converged after ``MAX_ITERATIONS``.
     """
+    if right_hand_side.dtype not in TOLERANCE:
+        raise TypeError(
+            f"conjugate gradients require float32 or float64, got {right_hand_side.dtype}"
+        )
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(
+            "torch.export cannot trace conjugate gradients; it requires Hadamard patterns or a "
+            "matrix, and one noise variance per image"
+        )
     with torch.no_grad():
         solution = _run_iterations(apply_matrix, apply_preconditioner, right_hand_side)
     if differentiate and torch.is_grad_enabled():

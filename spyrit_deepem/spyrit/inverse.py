@@ -15,13 +15,7 @@ from spyrit_deepem.solvers.priors import MeasuredPrior, Prior
 from spyrit_deepem.solvers.steps import DataStep, Step
 from spyrit_deepem.spyrit.layout import BatchLayout, OperatorLayout
 from spyrit_deepem.spyrit.priors import convert_prior_mean, convert_sigma
-from spyrit_deepem.spyrit.state import (
-    StateDict,
-    StepSettings,
-    build_learned_step,
-    decode_data_step,
-    encode_data_step,
-)
+from spyrit_deepem.spyrit.state import build_learned_step, load_data_step, save_data_step
 from spyrit_deepem.spyrit.trainable import track_pattern_gradients
 from spyrit_deepem.utils.tensors import RealArray
 
@@ -29,9 +23,7 @@ from spyrit_deepem.utils.tensors import RealArray
 def _extract_diagonal(covariance: Tensor | None, count: int) -> Tensor:
     """Return the ``(..., M)`` variances in a diagonal covariance of shape ``(..., M, M)``."""
     if covariance is None or covariance.shape[-2:] != (count, count):
-        raise ValueError(
-            f"expected tikho(m, x_0, var), or a Gamma of shape (..., {count}, {count})"
-        )
+        raise ValueError(f"without var, expected a Gamma of shape (..., {count}, {count})")
     variance = covariance.diagonal(0, -2, -1)
     if covariance.count_nonzero() > variance.count_nonzero():
         raise ValueError("Gamma must be diagonal: correlated noise is not supported")
@@ -98,34 +90,8 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         prior = convert_sigma(sigma, sigma_domain, self.layout)
         self.first_step: Step = build_data_step(patterns, prior, solver, taylor_order)
         self.later_step: Step | None = None
-        self.register_state_dict_post_hook(BayesianCompletion._save_step)
-        self.register_load_state_dict_pre_hook(BayesianCompletion._load_step)
-
-    @torch.no_grad()
-    def _save_step(self, state_dict: StateDict, prefix: str, *_: object) -> None:
-        """Add the entries of the data step, as a ``state_dict`` post-hook."""
-        patterns = self.layout.get_patterns()
-        settings = StepSettings(self._get_step(patterns), self.prior_mean, self.pool_variance)
-        entries = encode_data_step(settings, patterns)
-        state_dict.update({prefix + name: value for name, value in entries.items()})
-
-    def _load_step(
-        self,
-        state_dict: StateDict,
-        prefix: str,
-        _: object,
-        __: bool,
-        missing: list[str],
-        *___: object,
-    ) -> None:
-        """Replace the data step by the stored one, as a ``load_state_dict`` pre-hook."""
-        settings = decode_data_step(state_dict, prefix, self.layout, self.first_step)
-        if settings is None:
-            missing.append(prefix + "settings")
-            return
-        self.first_step = settings.first_step
-        self.prior_mean = settings.prior_mean
-        self.pool_variance = settings.pool_variance
+        self.register_state_dict_post_hook(save_data_step)
+        self.register_load_state_dict_pre_hook(load_data_step)
 
     @property
     def uses_builtin_prior(self) -> bool:
@@ -159,7 +125,7 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         """
         return self.layout.describe_batch(shape, join_lines=self.uses_builtin_prior)
 
-    def _get_step(self, patterns: Patterns) -> Step:
+    def get_step(self, patterns: Patterns) -> Step:
         """Return the first step for ``patterns``, which differ between calls if ``acqu`` does."""
         step = self.first_step
         if patterns is step.operator or patterns == step.operator:
@@ -177,7 +143,7 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
 
     def build_model(self, batch: BatchLayout, denoisers: Sequence[nn.Module]) -> DenoiserModel:
         """Build the model in which a data step precedes each of ``denoisers``."""
-        first_step = self._get_step(batch.patterns)
+        first_step = self.get_step(batch.patterns)
         later_steps = [self.later_step or first_step] * (len(denoisers) - 1)
         steps = [first_step, *later_steps]
         return DenoiserModel(steps, denoisers, batch, prior_mean=self.prior_mean)
@@ -216,7 +182,7 @@ class BayesianCompletion(inverse.TikhonovMeasurementPriorDiag):
         if x_0 is None:
             images = self.build_model(batch, [nn.Identity()])(measurements, batch.cache)
         else:
-            step = self._get_step(batch.patterns)
+            step = self.get_step(batch.patterns)
             estimate = batch.from_denoiser_layout(x_0)
             images = step(step.fit_amplitude(measurements), estimate).image
         return batch.to_spyrit_layout(images)

@@ -19,7 +19,8 @@ from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.spyrit.trainable import TrainablePatterns, track_pattern_gradients
 from spyrit_deepem.utils.images import MAX_SIDE
 from spyrit_deepem.utils.precision import use_full_precision
-from spyrit_deepem.utils.tensors import CachedTensor
+from spyrit_deepem.utils.tensors import CachedTensor, get_untraced_tensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 #: SPyRiT's images are ``(B, C, H, W)``. With fewer axes, a 1-D operator measures vectors.
 _IMAGE_BATCH_AXIS_COUNT = 4
@@ -139,7 +140,7 @@ class OperatorLayout:
                 )
             if not torch.equal(matrix.cpu().double(), build_walsh_matrix(len(matrix))):
                 raise ValueError("acqu.H1d is not the Walsh matrix; use LinearSplit to change it")
-            return HadamardPatterns(self.shape, acqu.M, acqu.indices.cpu())
+            return HadamardPatterns(self.shape, acqu.M, get_untraced_tensor(acqu, "indices").cpu())
         shape = self.shape if len(self.shape) > 1 else (1, *self.shape)
         is_paired = name.startswith("A")
         rows = self.embed_masked_pixels(matrix)
@@ -147,6 +148,7 @@ class OperatorLayout:
             return TrainablePatterns(rows[0::2] - rows[1::2] if is_paired else rows, shape)
         return _DisplayedPatterns(rows.cpu(), shape) if is_paired else MatrixPatterns(rows, shape)
 
+    @run_untraced
     def get_patterns(self, *, is_paired: bool = True) -> Patterns:
         """Return the equivalent operator, which is converted again whenever ``acqu`` has changed.
 
@@ -157,17 +159,19 @@ class OperatorLayout:
             ValueError: If ``acqu`` has no ``H_dyn``, or is a ``HadamSplit2d`` of other patterns.
         """
         name = self._select_source(is_paired)
-        matrix = getattr(self.acqu, name)
-        if name != "H1d" and matrix.requires_grad and torch.is_grad_enabled():
+        matrix = get_untraced_tensor(self.acqu, name)
+        needs_gradient = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+        if name != "H1d" and matrix.requires_grad and needs_gradient:
             return self._convert_matrix(name, matrix)
         return self._get_constant_patterns(name, matrix)
 
     def _get_constant_patterns(self, name: str, matrix: Tensor) -> Patterns:
         checksum = _compute_checksum(matrix).cpu()
         if name == "H1d":
-            checksum = torch.cat([checksum, self.acqu.indices[: self.acqu.M].cpu()])
+            checksum = torch.cat([checksum, get_untraced_tensor(self.acqu, "indices").cpu()])
         elif name == "A" and not matrix.requires_grad:
-            difference = checksum[0::2] - checksum[1::2] - _compute_checksum(self.acqu.H).cpu()
+            signed_checksum = _compute_checksum(get_untraced_tensor(self.acqu, "H")).cpu()
+            difference = checksum[0::2] - checksum[1::2] - signed_checksum
             if difference.norm() > _MATRIX_TOLERANCE * checksum.norm():
                 warnings.warn(
                     "acqu.H differs from the pairs in acqu.A; acqu measures with A, so A is used",
@@ -195,6 +199,7 @@ class OperatorLayout:
         """Invert the permutation of :meth:`to_spyrit_layout`."""
         return images.movedim(self.axes, self._last_axes)
 
+    @run_untraced
     def describe_batch(self, shape: tuple[int, ...], *, join_lines: bool) -> "BatchLayout":
         """Determine which scans a tensor of measurements holds.
 

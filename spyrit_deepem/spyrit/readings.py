@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
+import torch
 from spyrit.core import noise
 from torch import Tensor, nn
 
@@ -61,7 +62,7 @@ def broadcast_alpha(alpha: RealArray, y: Tensor) -> Tensor:
     """
     shape = (*y.shape[:-1], 1)
     levels = to_real_tensor(alpha, "alpha").to(y)
-    if not levels.min() > 0:
+    if not (torch.compiler.is_exporting() or levels.min() > 0):
         raise ValueError(f"alpha must be positive, got {levels.min().item():g}")
     try:
         return levels.expand(shape)
@@ -109,7 +110,7 @@ def build_readings(
     is_uniform = detector is None or _are_scalars(detector.gain, detector.dark, detector.read_std)
     line_units = y.new_ones(len(counts), 1) if unit is None else batch.flatten_scans(unit)
     scan_unit = line_units.amax(1, keepdim=True)
-    if not is_uniform or (line_units != scan_unit).any():
+    if not is_uniform or (line_units.shape[1] > 1 and (line_units != scan_unit).any()):
         line_length = counts.shape[1] // line_units.shape[1]
         relative_unit = (line_units / scan_unit).repeat_interleave(line_length, 1)
         counts, scan_detector = _equalize_readings(y, batch, detector, relative_unit)

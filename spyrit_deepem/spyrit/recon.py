@@ -257,8 +257,8 @@ class DeepEMNet(recon.DCNet):
         SPyRiT's noise models block gradients. These measurements have the gradient of their mean
         and of their standard deviation, so that the patterns can be trained.
         """
-        y: Tensor = self.acqu_modules(x)
-        if not y.requires_grad:
+        y: Tensor = super().acquire(x)
+        if not y.requires_grad or isinstance(self.acqu, meas.DynamicLinear):
             return y
         return reparameterize_noise(y, self.acqu.measure(x), self.acqu.noise_model)
 

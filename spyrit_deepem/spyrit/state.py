@@ -1,9 +1,9 @@
-"""The entries of a data step in a state dict, and the check that they belong to the operator."""
+"""The state-dict hooks that store a data step, and check that it belongs to the operator."""
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -43,13 +43,16 @@ _OPERATOR_TOLERANCE = 1e-5
 _REPORTED_INDEX_COUNT = 6
 
 
-@dataclass(frozen=True)
-class StepSettings:
-    """The attributes of a ``BayesianCompletion`` that loading replaces."""
+class StepOwner(Protocol):
+    """The part of ``BayesianCompletion`` that is stored."""
 
+    layout: OperatorLayout
     first_step: Step
     prior_mean: Tensor | None
     pool_variance: bool | None
+
+    def get_step(self, patterns: Patterns) -> Step:
+        """Return the first step for ``patterns``."""
 
 
 def build_learned_step(layout: OperatorLayout) -> LearnedDiagonalStep:
@@ -88,7 +91,7 @@ def _get_indices(patterns: Patterns) -> Tensor:
 def _compute_fingerprint(patterns: Patterns) -> Tensor:
     """Measure a fixed probe. SPyRiT's own state omits masks, orders and float64 matrices."""
     probe = generate_fixed_signs(patterns.shape, torch.empty(0, dtype=torch.float64))
-    return patterns.measure(probe).detach()
+    return patterns.measure(probe)
 
 
 def check_operator_state(acqu: nn.Module, state_dict: StateDict, prefix: str) -> None:
@@ -116,18 +119,20 @@ def check_operator_state(acqu: nn.Module, state_dict: StateDict, prefix: str) ->
                 )
 
 
-def encode_data_step(settings: StepSettings, patterns: Patterns) -> StateDict:
-    """Return the entries for the settings, the prior and the identity of the patterns."""
-    step = settings.first_step
+@torch.no_grad()
+def save_data_step(module: StepOwner, state_dict: StateDict, prefix: str, *_: object) -> None:
+    """Add the settings, the prior and the identity of the patterns, as a state-dict post-hook."""
+    patterns = module.layout.get_patterns()
+    step = module.get_step(patterns)
     # A learned step has no solver, so it stores the defaults.
     solver_settings = [_SOLVERS.index("exact"), 1]
     if isinstance(step, DataStep):
         solver_settings = [_SOLVERS.index(step.solver), step.taylor_order]
-    pooling_index = _POOLING_MODES.index(settings.pool_variance)
+    pooling_index = _POOLING_MODES.index(module.pool_variance)
     entries = {
         "settings": torch.tensor([FORMAT_VERSIONS[_FORMAT_NAME], pooling_index, *solver_settings]),
         "indices": _get_indices(patterns),
-        "prior_mean": torch.empty(0) if settings.prior_mean is None else settings.prior_mean,
+        "prior_mean": torch.empty(0) if module.prior_mean is None else module.prior_mean,
     }
     if len(entries["indices"]) == 0:
         entries["operator_fingerprint"] = _compute_fingerprint(patterns)
@@ -135,8 +140,8 @@ def encode_data_step(settings: StepSettings, patterns: Patterns) -> StateDict:
         if isinstance(step.prior, StationaryPrior):
             entries["spectrum"] = step.prior.spectrum
         else:
-            entries["cross_covariance"] = step.prior.cross_covariance(patterns).detach()
-    return entries
+            entries["cross_covariance"] = step.prior.cross_covariance(patterns)
+    state_dict.update({prefix + name: value for name, value in entries.items()})
 
 
 def _check_patterns(entries: StateDict, patterns: Patterns) -> None:
@@ -155,7 +160,9 @@ def _check_patterns(entries: StateDict, patterns: Patterns) -> None:
         )
 
 
-def _read_prior(entries: StateDict, patterns: Patterns, current_step: Step) -> Prior | None:
+def _read_prior(
+    entries: StateDict, patterns: Patterns, current_prior: Prior | None
+) -> Prior | None:
     if "spectrum" in entries:
         return StationaryPrior(entries["spectrum"])
     if "cross_covariance" not in entries:
@@ -164,7 +171,6 @@ def _read_prior(entries: StateDict, patterns: Patterns, current_step: Step) -> P
     # Requesting the cross-covariance for these patterns validates its shape.
     cross_covariance = prior.cross_covariance(patterns)
     # The whole covariance is not stored, but further training of the patterns requires it.
-    current_prior = getattr(current_step, "prior", None)
     if isinstance(current_prior, DensePrior):
         is_equal = _is_close(cross_covariance, current_prior.cross_covariance(patterns))
         return current_prior if is_equal else prior
@@ -183,22 +189,22 @@ def _read_settings(entries: StateDict) -> tuple[bool | None, str, int]:
     return _POOLING_MODES[pooling_index], _SOLVERS[solver_index], taylor_order
 
 
-def _decode_step(
-    entries: StateDict, layout: OperatorLayout, step: Step, is_learned: bool
-) -> StepSettings:
-    """Invert :func:`encode_data_step`; ``step`` is the current one."""
-    patterns = layout.get_patterns()
+def _restore_step(module: StepOwner, entries: StateDict, is_learned: bool) -> None:
+    """Adopt the step that :func:`save_data_step` stored, except for its learned parameters."""
+    patterns = module.layout.get_patterns()
     pool_variance, solver, taylor_order = _read_settings(entries)
     for name in ("indices", "prior_mean"):
         if name not in entries:
             raise ValueError(f"the state dict has the settings of a data step, but not its {name}")
     _check_patterns(entries, patterns)
     if not is_learned:
-        step = build_data_step(patterns, _read_prior(entries, patterns, step), solver, taylor_order)
-    elif not isinstance(step, LearnedDiagonalStep):
-        step = build_learned_step(layout).requires_grad_(False)
+        prior = _read_prior(entries, patterns, getattr(module.first_step, "prior", None))
+        module.first_step = build_data_step(patterns, prior, solver, taylor_order)
+    elif not isinstance(module.first_step, LearnedDiagonalStep):
+        module.first_step = build_learned_step(module.layout).requires_grad_(False)
     prior_mean = entries["prior_mean"] if entries["prior_mean"].numel() else None
-    return StepSettings(step, convert_prior_mean(prior_mean, patterns.shape), pool_variance)
+    module.prior_mean = convert_prior_mean(prior_mean, patterns.shape)
+    module.pool_variance = pool_variance
 
 
 def _check_entry_shape(entries: StateDict, name: str, expected_shape: tuple[int, int]) -> None:
@@ -209,39 +215,51 @@ def _check_entry_shape(entries: StateDict, name: str, expected_shape: tuple[int,
         )
 
 
-def _decode_spyrit_step(entries: StateDict, layout: OperatorLayout) -> tuple[Step, StateDict]:
-    """Build the step of a ``DCNet`` or a ``TikhoNet``, and the parameters to be loaded into it."""
+def _restore_spyrit_step(module: StepOwner, entries: StateDict) -> StateDict:
+    """Adopt the step of a ``DCNet`` or a ``TikhoNet``, and return its parameters to be loaded."""
+    layout = module.layout
     patterns = layout.get_patterns()
-    if "comp" not in entries:
+    parameters = {}
+    if "comp" in entries:
+        _check_entry_shape(entries, "comp", (patterns.pixel_count - patterns.count, patterns.count))
+        module.first_step = build_learned_step(layout).requires_grad_(False)
+        row_order = layout.acqu.indices[patterns.count :].argsort().to(entries["comp"].device)
+        parameters["first_step.completion"] = entries["comp"][row_order]
+        parameters["first_step.prior_std"] = entries["denoise_weights"]
+    else:
         _check_entry_shape(entries, "sigma_A_T", (layout.column_count, patterns.count))
         rows = layout.embed_masked_pixels(entries["sigma_A_T"].T.cpu())
-        return DataStep(patterns, MeasuredPrior(rows.unflatten(1, patterns.shape))), {}
-    _check_entry_shape(entries, "comp", (patterns.pixel_count - patterns.count, patterns.count))
-    step = build_learned_step(layout).requires_grad_(False)
-    row_order = layout.acqu.indices[patterns.count :].argsort()
-    completion = entries["comp"][row_order.to(entries["comp"].device)]
-    return step, {"completion": completion, "prior_std": entries["denoise_weights"]}
+        module.first_step = DataStep(patterns, MeasuredPrior(rows.unflatten(1, patterns.shape)))
+    module.prior_mean = torch.zeros(())
+    module.pool_variance = False
+    return parameters
 
 
 @torch.no_grad()
-def decode_data_step(
-    state_dict: StateDict, prefix: str, layout: OperatorLayout, current_step: Step
-) -> StepSettings | None:
-    """Build the stored data step, and leave only its parameters in the state dict.
+def load_data_step(
+    module: StepOwner,
+    state_dict: StateDict,
+    prefix: str,
+    _metadata: object,
+    _strict: bool,
+    missing_keys: list[str],
+    *_: object,
+) -> None:
+    """Replace the data step by the stored one, as a ``load_state_dict`` pre-hook.
 
     Args:
-        state_dict: The stored entries, of this package, of a ``DCNet`` or of a ``TikhoNet``.
-        prefix: The prefix of the keys of the step.
-        layout: The operator.
-        current_step: The step that the stored one replaces.
-
-    Returns:
-        The settings; None if there is no stored data step.
+        module: The module that is being loaded.
+        state_dict: The stored entries. Those that this hook consumes are removed.
+        prefix: The prefix of the keys of ``module``.
+        _metadata: Unused.
+        _strict: Unused.
+        missing_keys: Receives the key of the settings if there is no stored data step.
+        *_: The other arguments of the hook, which are unused.
 
     Raises:
         ValueError: If the state is incomplete, for other patterns, or of an unsupported version.
     """
-    check_operator_state(layout.acqu, state_dict, prefix + "meas_op.")
+    check_operator_state(module.layout.acqu, state_dict, prefix + "meas_op.")
     stored_keys = [key for key in state_dict if key.startswith(prefix)]
     for key in stored_keys:
         # Only the first component is renamed: deeper ones, as in meas_op, belong to SPyRiT.
@@ -252,10 +270,9 @@ def decode_data_step(
     entries = {name: state_dict.pop(prefix + name) for name in names}
     with _report_load_errors():
         if "settings" in entries:
-            is_learned = prefix + "first_step.completion" in state_dict
-            return _decode_step(entries, layout, current_step, is_learned)
-        if "comp" not in entries and "sigma_A_T" not in entries:
-            return None
-        step, parameters = _decode_spyrit_step(entries, layout)
-    state_dict.update({f"{prefix}first_step.{name}": value for name, value in parameters.items()})
-    return StepSettings(step, prior_mean=torch.zeros(()), pool_variance=False)
+            _restore_step(module, entries, prefix + "first_step.completion" in state_dict)
+        elif "comp" in entries or "sigma_A_T" in entries:
+            parameters = _restore_spyrit_step(module, entries)
+            state_dict.update({prefix + name: value for name, value in parameters.items()})
+        else:
+            missing_keys.append(prefix + "settings")

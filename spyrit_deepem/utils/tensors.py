@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from typing import TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from spyrit_deepem.utils.tracing import run_untraced
@@ -16,6 +17,7 @@ from spyrit_deepem.utils.tracing import run_untraced
 RealArray: TypeAlias = ArrayLike | Tensor
 #: The maximum element count of one array: counts, a result, or an array in a file.
 MAX_VALUES = 2**30
+_UNTRACED_TENSORS: WeakKeyDictionary[nn.Module, dict[str, Tensor]] = WeakKeyDictionary()
 
 
 def check_array_size(shape: Sequence[int], name: str) -> None:
@@ -108,6 +110,21 @@ def reshape_to_broadcast(values: Tensor, image_shape: tuple[int, ...]) -> Tensor
 def get_differential(values: Tensor) -> Tensor:
     """Return zeros that have the gradient of ``values``."""
     return values - values.detach()
+
+
+def get_untraced_tensor(module: nn.Module, name: str) -> Tensor:
+    """Return a tensor of ``module``; the last real one if ``torch.export`` has substituted it.
+
+    Raises:
+        RuntimeError: If the tensor is substituted at the first request.
+    """
+    tensors = _UNTRACED_TENSORS.setdefault(module, {})
+    tensor = getattr(module, name)
+    if not torch.compiler.is_exporting() or type(tensor) in (Tensor, nn.Parameter):
+        tensors[name] = tensor
+    if name not in tensors:
+        raise RuntimeError(f"torch.export hides the values of {name}; run the model once first")
+    return tensors[name]
 
 
 def pad_to_powers_of_two(planes: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import pickle
+import warnings
 
 import deepinv as dinv
 import pytest
@@ -8,7 +9,13 @@ from oracles import compute_mean_psnr, compute_relative_error
 from spyrit.core import meas, noise, prep
 
 import spyrit_deepem as em
-from spyrit_deepem.deepinv import DeepEM, LinearEM, PretrainedDenoiser, SplitHadamardCamera
+from spyrit_deepem.deepinv import (
+    BayesianFidelity,
+    DeepEM,
+    LinearEM,
+    PretrainedDenoiser,
+    SplitHadamardCamera,
+)
 from spyrit_deepem.deepinv.physics import separate_halves
 from spyrit_deepem.networks.checkpoint import load_model
 from spyrit_deepem.networks.papers import PaperModel
@@ -175,12 +182,30 @@ def test_details_equal_those_of_reconstruct(x, camera, joint):
     assert bool(actual.rank) == joint
 
 
-def test_pretrained_denoiser_accepts_any_shape():
-    images = em.samples.photographs(6, 64)[:, :50, :37].reshape(2, 3, 50, 37)
-    sigma = torch.tensor([0.05, 0.2])
-    noisy = images + sigma.view(2, 1, 1, 1) * torch.randn_like(images)
-    denoised = PretrainedDenoiser()(noisy, sigma)
-    for index, minimum_gain in enumerate([2, 7]):
-        baseline = compute_mean_psnr(noisy[index], images[index])
-        assert compute_mean_psnr(denoised[index], images[index]) > baseline + minimum_gain
-    assert compute_relative_error(PretrainedDenoiser()(images, 0.0), images) < 1e-5
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.parametrize("noise_model", [GaussianNoise(0.05), dinv.physics.ZeroNoise()])
+def test_signed_images_are_not_corrected(x, is_split, noise_model):
+    camera_class = SplitHadamardCamera if is_split else dinv.physics.SinglePixelCamera
+    camera = camera_class(256, (1, 32, 32), ordering="xy", noise_model=noise_model)
+    signed_images = 2 * x[:4] - 1.2
+    y = camera(signed_images)
+    expected = compute_mean_psnr(DeepEM.pretrained(corrections=False)(y, camera), signed_images)
+    assert compute_mean_psnr(DeepEM.pretrained()(y, camera), signed_images) > expected - 0.2
+
+
+@pytest.mark.parametrize("interface", ["DeepEM", "stack", "BayesianFidelity", "differenced"])
+def test_each_kind_of_fault_is_reported_once(x, camera, interface):
+    y = camera(x[:2])
+    y[1, 0, 0, 40] *= 3
+    model, fidelity = LinearEM(), BayesianFidelity()
+    stack = dinv.physics.stack(camera, dinv.physics.Denoising())
+    calls = {
+        "DeepEM": lambda: model(y, camera),
+        "stack": lambda: model([y, x[:2]], stack),
+        "BayesianFidelity": lambda: fidelity.prox(x[:2], y, camera),
+        "differenced": lambda: camera.differenced(y),
+    }
+    with warnings.catch_warnings(record=True, action="always") as records:
+        calls[interface]()
+        calls[interface]()
+    assert ["spikes" in str(record.message) for record in records] == [True]

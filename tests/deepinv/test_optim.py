@@ -133,3 +133,29 @@ def test_hqs_equals_deep_em_with_a_denoiser_that_amplifies_its_input(photos):
         BayesianFidelity(), dinv.optim.PnP(amplify_image), stepsize=1.0, max_iter=3
     )
     assert compute_relative_error(hqs(y, camera), DeepEM(amplify_image, 3)(y, camera)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["PGD", "FISTA", "GD"])
+@pytest.mark.parametrize("is_split", [False, True])
+def test_diverging_gradient_steps_raise(x, camera, name, is_split):
+    y, physics = (camera(x[:2]), camera) if is_split else camera.differenced(camera(x[:2]))
+    model = getattr(dinv.optim, name)(
+        data_fidelity=BayesianFidelity(), prior=dinv.optim.Tikhonov(), max_iter=10
+    )
+    with pytest.raises(ValueError, match="g_first=True"):
+        model(y, physics)
+
+
+@pytest.mark.parametrize("name", ["ADMM", "DRS"])
+def test_default_start_that_the_denoiser_keeps_raises(x, camera, name):
+    y = camera(x[:2])
+    model = build_optimizer(name, dinv.models.MedianFilter(3), max_iter=5)
+    with pytest.raises(ValueError, match=r"pass init=\(physics.A_dagger"):
+        model(y, camera)
+    assert compute_mean_psnr(model(y, camera, init=(camera.A_dagger(y),) * 2), x[:2]) > 18
+
+
+def test_conjugate_prox_of_the_distance_has_the_closed_form():
+    dual, y = torch.randn(2, 3, 1, 8)
+    actual = BayesianFidelity().d.prox_conjugate(dual, y, gamma=0.5)
+    assert compute_relative_error(actual, (dual - 0.5 * y) / 1.5) < 1e-6

@@ -1,9 +1,12 @@
 import pytest
 import torch
 from deepinv import physics
+from deepinv.loss import SplittingLoss
 from deepinv.physics import GaussianNoise, PoissonGaussianNoise, PoissonNoise, ZeroNoise
 from deepinv.physics.functional import gaussian_blur
+from finite_differences import compute_directional_derivatives
 from oracles import (
+    build_pattern_matrix,
     build_stationary_covariance,
     compute_cube_psnr,
     compute_mean_psnr,
@@ -12,7 +15,7 @@ from oracles import (
 
 import spyrit_deepem as em
 from spyrit_deepem.benchmarks.suites.deepinv_physics import PHYSICS_CASES, PhysicsCase
-from spyrit_deepem.deepinv import DeepEM, LinearEM, SplitHadamardCamera
+from spyrit_deepem.deepinv import BayesianFidelity, DeepEM, LinearEM, SplitHadamardCamera
 from spyrit_deepem.deepinv.problem import build_problem
 
 KERNEL = gaussian_blur(sigma=(1.0, 1.0))
@@ -111,7 +114,7 @@ def test_stock_camera_uses_fast_solver_and_equals_matrix_free_one(x):
     noise_model = GaussianNoise(0.2)
     camera = physics.SinglePixelCamera(256, (1, 32, 32), ordering="xy", noise_model=noise_model)
     y = camera(x[:3])
-    assert build_problem(y, camera).cache.operator.walsh_basis.count == 256
+    assert build_problem(y, camera).cache.operator.dc_index == 0
     wrapper = physics.LinearPhysics(camera.A, camera.A_adjoint, noise_model=noise_model)
     model = LinearEM(prior=em.StationaryPrior.natural(32))
     assert compute_relative_error(model(y, camera), model(y, wrapper)) < 1e-3
@@ -127,3 +130,80 @@ def test_camera_with_soft_mask_is_nearly_as_good_as_without(x, noise_model):
     actual = LinearEM()(masked_camera(x), masked_camera)
     expected = LinearEM()(camera(x), camera)
     assert compute_mean_psnr(actual, x) > compute_mean_psnr(expected, x) - 0.6
+
+
+@pytest.mark.parametrize("is_split", [False, True])
+@pytest.mark.filterwarnings("ignore:You are composing", "error:.*found faults")
+@torch.no_grad()
+def test_split_without_the_constant_pattern_keeps_the_brightness(x, camera, is_split):
+    if not is_split:
+        camera = physics.SinglePixelCamera(
+            256, (1, 32, 32), ordering="xy", noise_model=GaussianNoise(0.05)
+        )
+    images = x[:4] - x[:4].amin((2, 3), keepdim=True)
+    images /= images.amax((2, 3), keepdim=True)
+    y = camera(images)
+    mask = torch.ones_like(y)
+    mask[:3, :, 0, 0] = 0
+    actual = LinearEM()(*SplittingLoss.split(mask, y, camera))
+    assert (actual - images).mean((2, 3)).abs().max() < 0.1
+    assert compute_relative_error(actual[3], LinearEM()(y, camera)[3]) < 1e-2
+
+
+@pytest.mark.parametrize("noise_model", [GaussianNoise(0.1), PoissonNoise(0.02)])
+@torch.no_grad()
+def test_scan_stacked_with_a_coarse_image_outperforms_each(x, camera, noise_model):
+    images = x[:2]
+    second_camera = physics.Downsampling((1, 32, 32), "bilinear", 2, noise_model=noise_model)
+    stack = physics.stack(camera, second_camera)
+    y = stack(images)
+    model = DeepEM.pretrained()
+    psnr = compute_mean_psnr(model(y, stack), images)
+    for index in range(2):
+        assert psnr > compute_mean_psnr(model(y[index], stack[index]), images) + 0.2
+    with pytest.raises(TypeError, match="TensorList"):
+        model(y[0], stack)
+
+
+def test_stack_equals_dense_solution_with_the_noise_of_each_part():
+    stds = [torch.tensor([0.5, 2.0]).double(), torch.tensor([0.3, 0.1]).double()]
+    camera = SplitHadamardCamera(20, (2, 8, 8), noise_model=GaussianNoise(stds[0]))
+    stack = physics.stack(camera, physics.Denoising(GaussianNoise(stds[1])))
+    images = torch.rand(2, 2, 8, 8, dtype=torch.float64)
+    prior = em.StationaryPrior.natural(8)
+    fidelity = BayesianFidelity(prior=prior, corrections=False)
+    actual = fidelity.prox(torch.zeros_like(images), stack.A(images), stack)
+    matrix = build_pattern_matrix(camera.patterns)
+    for index in range(2):
+        precision = matrix.T @ matrix / (2 * stds[0][index] ** 2)
+        precision += torch.eye(64) / stds[1][index] ** 2
+        normal_matrix = precision + build_stationary_covariance(prior.spectrum).inverse()
+        expected = torch.linalg.solve(normal_matrix, precision @ images[index].flatten(1).T).T
+        assert compute_relative_error(actual[index].flatten(1), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["stale adjoint", "stock mask", "filter"])
+def test_gradient_in_the_physics_equals_finite_differences(kind):
+    noise_model = GaussianNoise(0.05)
+    if kind == "stale adjoint":
+        tensor = torch.randn(16, 64, dtype=torch.float64) / 4
+        stale_matrix = tensor.clone()
+        operator = physics.LinearPhysics(
+            A=lambda images, **_: images.flatten(1) @ tensor.T,
+            A_adjoint=lambda values, **_: (values @ stale_matrix).view(-1, 1, 8, 8),
+            noise_model=noise_model,
+        )
+    elif kind == "stock mask":
+        operator = physics.SinglePixelCamera(16, (1, 8, 8), noise_model=noise_model).double()
+        tensor = operator.mask
+    else:
+        operator = physics.Blur(
+            torch.rand(1, 1, 3, 3), "circular", noise_model=noise_model
+        ).double()
+        tensor = operator.filter
+    images = em.samples.photographs(2, 8, "train")[:, None].double()
+    model = LinearEM(prior=em.StationaryPrior.natural(8))
+    actual, expected = compute_directional_derivatives(
+        lambda: (model(operator(images), operator) - images).square().mean(), tensor
+    )
+    assert actual == pytest.approx(expected, rel=1e-3)

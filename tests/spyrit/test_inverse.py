@@ -1,7 +1,7 @@
 import pytest
 import torch
 from oracles import compute_relative_error
-from spyrit.core import inverse
+from spyrit.core import inverse, meas
 
 from spyrit_deepem.spyrit import BayesianCompletion
 
@@ -28,3 +28,19 @@ def test_update_is_the_prior_mean_plus_tikhonov_of_the_residual(acqu, prior, ima
 def test_raw_counts_are_rejected(acqu, images):
     with pytest.raises(ValueError, match=r"\(8, 1, 128\).*\(\.\.\., 64\)"):
         BayesianCompletion(acqu).forward_no_prior(acqu(images), torch.ones(1))
+
+
+@pytest.mark.parametrize("is_line_scan", [False, True])
+def test_call_of_tikhonet_with_a_covariance_matrix_equals_tikhonov(images, is_line_scan):
+    shape = (16,) if is_line_scan else (16, 16)
+    acqu = meas.Linear(torch.randn(8, 16 ** len(shape)), shape)
+    covariance = torch.eye(acqu.N) + 0.5
+    values = acqu(images)
+    gamma = (1 + torch.rand_like(values)).diag_embed()
+    completion = BayesianCompletion(acqu, covariance, prior_mean=0)
+    expected = inverse.Tikhonov(acqu, covariance)(values, gamma)
+    assert compute_relative_error(completion(values, gamma), expected) < 1e-4
+    with pytest.raises(ValueError, match="Gamma must be diagonal"):
+        completion(values, gamma + 0.1)
+    with pytest.raises(ValueError, match=r"Gamma of shape \(\.\.\., 8, 8\)"):
+        completion(values, images)

@@ -218,3 +218,26 @@ def test_invalid_operators_and_shapes_are_reported(acqu):
         DeepEMNet(meas.HadamSplit2d(16, 64, torch.rand(8, 8)), SPLIT_PREP)
     with pytest.raises(ValueError, match=r"\(2, 60\).*128"):
         DeepEMNet(acqu, SPLIT_PREP).reconstruct(torch.ones(2, 60))
+
+
+@pytest.mark.parametrize(
+    "kind", ["HadamSplit2d", "our HadamSplit2d", "Linear", "LinearSplit", "LinearSplit, lines"]
+)
+@pytest.mark.parametrize("noise_model", [noise.Gaussian(0.3), torch.nn.Identity()])
+@torch.no_grad()
+def test_signed_images_are_not_corrected(images, kind, noise_model):
+    acqu = build_operator(kind, 16)
+    acqu.noise_model = noise_model
+    signed_images = 2 * images - 1.2
+    y = acqu(signed_images)
+    actual = DeepEMNet.pretrained(acqu, prep.Identity()).reconstruct(y)
+    expected = DeepEMNet.pretrained(acqu, prep.Identity(), corrections=False).reconstruct(y)
+    expected_psnr = compute_mean_psnr(expected, signed_images)
+    assert compute_mean_psnr(actual, signed_images) > expected_psnr - 0.2
+
+
+@pytest.mark.parametrize("kind", ["DynamicLinear", "DynamicLinearSplit"])
+def test_dynamic_network_acquires_the_reference_frame(images, kind):
+    acqu = build_operator(kind, 16)
+    actual = DeepEMNet(acqu, build_preprocessing(acqu))(images)
+    assert compute_mean_psnr(actual, images) > 17

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from oracles import compute_mean_psnr, compute_relative_error
+from oracles import build_stationary_covariance, compute_mean_psnr, compute_relative_error
 from spyrit.core import meas, noise, prep, recon
 
 import spyrit_deepem as em
@@ -14,15 +14,11 @@ def acqu():
     return HadamSplit2d(32, 256, "variance", noise_model=noise.Poisson(10.0))
 
 
-@pytest.mark.parametrize("has_operator", [False, True])
 @pytest.mark.parametrize("net_class", [recon.PinvNet, recon.LearnedPGD])
 @torch.no_grad()
-def test_denoiser_has_a_higher_psnr_than_the_linear_step(
-    acqu, large_images, net_class, has_operator
-):
+def test_denoiser_has_a_higher_psnr_than_the_linear_step(acqu, large_images, net_class):
     y = acqu(large_images)
-    denoiser = PretrainedDenoiser(meas_op=acqu if has_operator else None)
-    actual = net_class(acqu, PREP, denoiser).reconstruct(y)
+    actual = net_class(acqu, PREP, PretrainedDenoiser()).reconstruct(y)
     linear_images = DeepEMNet(acqu, PREP).reconstruct(y)
     assert (
         compute_mean_psnr(actual, large_images)
@@ -31,12 +27,16 @@ def test_denoiser_has_a_higher_psnr_than_the_linear_step(
 
 
 @torch.no_grad()
-def test_denoiser_improves_dcnet(acqu, large_images):
-    prior = em.fit_prior(em.samples.photographs(1500, 32).numpy(), 32, dense=True)
-    net = recon.DCNet(acqu, PREP, prior.matrix("hadamard").float(), PretrainedDenoiser())
+def test_denoiser_takes_the_operator_of_dcnet(acqu, large_images):
+    covariance = build_stationary_covariance(em.StationaryPrior.natural(32).spectrum) + 0.25
+    sigma = em.DensePrior(covariance).matrix("hadamard").float()
+    net = recon.DCNet(acqu, PREP, sigma, PretrainedDenoiser())
     y = acqu(large_images)
-    linear_psnr = compute_mean_psnr(net.reconstruct_pinv(y), large_images)
-    assert compute_mean_psnr(net.reconstruct(y), large_images) > linear_psnr
+    linear_images = net.reconstruct_pinv(y)
+    actual = net.reconstruct(y)
+    assert torch.equal(actual, PretrainedDenoiser(meas_op=acqu)(linear_images))
+    linear_psnr = compute_mean_psnr(linear_images, large_images)
+    assert compute_mean_psnr(actual, large_images) > linear_psnr + 0.5
 
 
 @torch.no_grad()
@@ -56,6 +56,13 @@ def test_denoiser_removes_white_noise_at_any_size_and_scale(large_images, device
     actual = denoiser(noisy_images)
     assert compute_mean_psnr(actual, truth) > compute_mean_psnr(noisy_images, truth) + 3
     assert compute_relative_error(denoiser(256 * noisy_images), 256 * actual) < 1e-3
+
+
+@torch.no_grad()
+def test_denoiser_infers_the_patterns_outside_a_network(acqu, large_images):
+    images = acqu.fast_pinv(PREP(acqu(large_images)))
+    expected = PretrainedDenoiser(meas_op=acqu)(images)
+    assert compute_relative_error(PretrainedDenoiser()(images), expected) < 1e-3
 
 
 def test_denoiser_can_be_fine_tuned_in_pinvnet(acqu, large_images):

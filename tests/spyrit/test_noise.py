@@ -1,3 +1,6 @@
+import copy
+from types import SimpleNamespace
+
 import pytest
 import torch
 from oracles import compute_relative_error
@@ -25,3 +28,16 @@ def test_prep_follows_the_draws(images):
 def test_invalid_alpha_is_reported(alpha):
     with pytest.raises(ValueError, match="alpha must be a positive number or an ascending range"):
         PoissonRange(alpha)
+
+
+def test_every_worker_and_epoch_draws_other_noise(monkeypatch):
+    noise_model = PoissonRange(seed=0)
+    noise_model(torch.ones(32))
+    draws = []
+    for worker_seed in (7, 8, 7):
+        worker = SimpleNamespace(seed=worker_seed)
+        monkeypatch.setattr("spyrit_deepem.spyrit.noise.get_worker_info", lambda w=worker: w)
+        # Each worker starts with a copy of the data set.
+        draws.append(copy.deepcopy(noise_model)(torch.ones(32)))
+    assert not torch.equal(draws[0], draws[1])
+    assert torch.equal(draws[0], draws[2])

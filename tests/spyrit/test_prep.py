@@ -1,8 +1,11 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 from oracles import compute_mean_psnr, compute_relative_error
 from spyrit.core import meas, noise, prep
 
+from spyrit_deepem import pipeline
 from spyrit_deepem.spyrit import DeepEMNet, HadamSplit2d, UnsplitCalibrate
 
 CAMERA_NOISE = noise.PoissonGaussian(30.0, 17.0, 700.0, 0.7)
@@ -84,3 +87,47 @@ def test_invalid_preprocessing_is_reported(acqu, images):
         DeepEMNet(acqu, prep.UnsplitRescale(-1))(images)
     with pytest.raises(ValueError, match="meas_op is required"):
         UnsplitCalibrate(None)
+
+
+@pytest.mark.parametrize("alpha", [None, 400.0])
+@pytest.mark.filterwarnings("ignore:.*found faults")
+def test_forward_and_sigma_agree_at_a_dropout(large_images, alpha):
+    acqu = HadamSplit2d(32, 512, noise_model=noise.Poisson(400.0))
+    y = acqu(large_images[:4])
+    preprocessing = UnsplitCalibrate(alpha, None, meas_op=acqu)
+    expected = preprocessing(y)
+    y[..., 301] = 0
+    error = (preprocessing(y) - expected) / preprocessing.sigma(y).sqrt()
+    assert error[..., 150].abs().max() < 5
+    uncorrected = UnsplitCalibrate(alpha, None, meas_op=acqu, corrections=False)(y)
+    assert (uncorrected[..., 150] > 0.4 * uncorrected[..., 0]).all()
+
+
+@pytest.mark.parametrize("corrections", [False, True])
+def test_network_calibrates_once_with_its_own_options(acqu, images, corrections, monkeypatch):
+    calibrate = Mock(wraps=pipeline.calibrate)
+    monkeypatch.setattr(pipeline, "calibrate", calibrate)
+    net = DeepEMNet.pretrained(acqu, UnsplitCalibrate(meas_op=acqu), corrections=corrections)
+    actual = net.reconstruct_pinv(acqu(images))
+    assert [call.args[2].corrections for call in calibrate.call_args_list] == [corrections]
+    assert compute_relative_error(actual.flatten(1).topk(2).values.mean(1), torch.ones(8)) < 0.02
+
+
+def test_separate_lines_share_the_estimated_unit_of_their_image(images):
+    acqu = meas.LinearSplit(HadamSplit2d(16).H1d, noise_model=noise.Poisson(1e4))
+    actual = DeepEMNet(acqu, UnsplitCalibrate(meas_op=acqu), torch.eye(16))(images)
+    white_level = images.flatten(1).topk(2).values.mean(1).view(-1, 1, 1, 1)
+    assert compute_relative_error(actual, images / white_level) < 0.03
+
+
+@pytest.mark.parametrize("shape", [(16,), (16, 16)])
+def test_linear_operator_takes_pairs_if_prep_unsplits_them(images, shape):
+    matrix = torch.randn(8, 16 ** len(shape))
+    split = meas.LinearSplit(matrix, shape, noise_model=noise.Poisson(50.0))
+    unsplit = meas.Linear(matrix, shape, noise_model=split.noise_model)
+    y = split(images)
+    expected = DeepEMNet(split, prep.UnsplitRescale(50.0)).reconstruct(y)
+    actual = DeepEMNet(unsplit, prep.UnsplitRescale(50.0)).reconstruct(y)
+    assert compute_relative_error(actual, expected) < 1e-4
+    with pytest.raises(ValueError, match="a prep that unsplits them, got Rescale"):
+        DeepEMNet(unsplit, prep.Rescale(50.0)).reconstruct(y)

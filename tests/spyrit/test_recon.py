@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 import torch
@@ -74,6 +76,18 @@ def test_joint_reconstruction_raises_the_psnr_of_each_cube_of_a_batch(large_imag
     for index, cube in enumerate(cubes):
         separate_psnr = compute_cube_psnr(separate_images[index], cube)
         assert compute_cube_psnr(joint_output.image[index], cube) > separate_psnr + 1
+
+
+@pytest.mark.parametrize("method", ["reconstruct", "reconstruct_pinv"])
+def test_each_kind_of_fault_is_reported_once(large_images, method):
+    acqu = HadamSplit2d(32, 256, "variance", noise_model=noise.Poisson(100.0))
+    reconstruct = getattr(DeepEMNet(acqu, prep.UnsplitRescale(100.0)), method)
+    y = acqu(large_images[:2])
+    y[0, 0, 40] *= 3
+    with warnings.catch_warnings(record=True, action="always") as records:
+        reconstruct(y)
+        reconstruct(y.flip(0))
+    assert ["spikes" in str(record.message) for record in records] == [True]
 
 
 def test_one_channel_denoiser_gets_the_channels_separately(acqu, preprocessing, sigma, images):

@@ -31,3 +31,10 @@ def test_unused_path_gets_the_first_free_number(tmp_path):
     (tmp_path / "demo-2.png").touch()
     assert find_unused_path(tmp_path / "demo.png") == tmp_path / "demo-3.png"
     assert find_unused_path(tmp_path / "other.png") == tmp_path / "other.png"
+
+
+def test_temporary_directory_has_the_default_permissions(tmp_path):
+    (tmp_path / "reference").mkdir()
+    with write_atomically(tmp_path / "result.txt", False) as temporary_path:
+        assert temporary_path.parent.stat().st_mode == (tmp_path / "reference").stat().st_mode
+        temporary_path.touch()
