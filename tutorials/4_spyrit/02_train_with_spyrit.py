@@ -84,4 +84,4 @@ show_images(images, x)
 # -----------------
 # ``em.read_squares(directory, 64)`` reads pictures in [0, 1], and so does
 # ``em.read_squares("stl10:data", 64, split="train")``. SPyRiT's own loaders require
-# ``normalize=False``, because a light intensity cannot be negative.
+# ``normalize=False``, because Poisson noise requires non-negative images.

@@ -10,6 +10,7 @@ tutorial trains 32 patterns for one kind of scene through the pretrained network
 # Start from random patterns
 # --------------------------
 # The network's own weights stay fixed. Each pattern is a row of ``acqu.H``.
+import matplotlib.pyplot as plt
 import torch
 from spyrit.core import meas, noise, prep
 
@@ -48,8 +49,11 @@ index = test_images.std((1, 2, 3)).argmax()
 show_images({name: images[index] for name, images in estimates.items()}, test_images[index])
 
 # %%
-# The learned patterns have become smooth, like the scenes.
-show_images({f"Pattern {row}": (acqu.H[row].view(16, 16) + 1) / 2 for row in range(4)})
+# The first learned patterns, from −1 (black) to 1 (white):
+figure, all_axes = plt.subplots(1, 8, figsize=(8, 1.1), layout="constrained")
+for axes, pattern in zip(all_axes, acqu.H[:8], strict=True):
+    axes.imshow(pattern.view(16, 16), cmap="gray", vmin=-1, vmax=1)
+    axes.set_axis_off()
 
 # %%
 # Use your own operator
