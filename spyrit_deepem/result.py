@@ -73,9 +73,10 @@ class Result:
         r"""Estimate the mean of each region in each image, with its error.
 
         A mean of :attr:`image` is biased, because denoising reduces the contrast of faint objects.
-        This one is that of the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`. Its error
-        includes the noise and the unmeasured detail, and does not require ``uncertainty=True``.
-        With ``white``, it is the ratio of the region's means in the two scans.
+        This one is that of the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`. If a
+        region evidently traces a sharp object, the unmeasured part of that edge is restored too.
+        The error includes the noise and the unmeasured detail, with or without ``uncertainty``.
+        With ``white``, the mean is the ratio of the region's means in the two scans.
 
         Args:
             regions: One mask or one map of non-negative weights, ``(h, w)``; a stack of those,

@@ -1,6 +1,7 @@
 """The data-consistent means of regions, and the covariance of their errors."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.operators.transforms import get_cosine_transform
 from spyrit_deepem.solvers.cache import get_operator_cache
 from spyrit_deepem.solvers.conjugate_gradients import solve_conjugate_gradients
-from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
+from spyrit_deepem.utils.chunks import get_chunk_size
 from spyrit_deepem.utils.tensors import check_array_size, generate_fixed_signs
 
 #: An eigenvector of ``H Hᵀ`` below this fraction of the typical eigenvalue counts as unmeasured.
@@ -26,6 +27,11 @@ _RELATIVE_NOISE_RANGE = (1e-4, 1e8)
 _UNIFORM_DETAIL_FRACTION = 0.3
 #: The side of the window whose mean separates a pixel's detail from its background.
 _DETAIL_WINDOW = 3
+#: The z-score above which a region may trace the edge of an object.
+_MIN_OBJECT_SCORE = 3
+#: The variance of the correction for such an edge, relative to its square: the scan does not show
+#: whether the edge is exactly sharp. It covers edges that are blurred or shifted by a pixel.
+_EDGE_VARIANCE = 0.5
 
 
 def _fit_measurement_weights(operator: Operator, weights: Tensor) -> Tensor:
@@ -42,10 +48,13 @@ def _fit_measurement_weights(operator: Operator, weights: Tensor) -> Tensor:
     )
 
 
+def _smooth_images(images: Tensor) -> Tensor:
+    return avg_pool2d(images, _DETAIL_WINDOW, 1, _DETAIL_WINDOW // 2, count_include_pad=False)
+
+
 def _estimate_relative_detail(images: Tensor) -> Tensor:
     """Estimate the ``(B, N)`` local variance of the unmeasured detail, relative to its mean."""
-    background = avg_pool2d(images, _DETAIL_WINDOW, 1, _DETAIL_WINDOW // 2, count_include_pad=False)
-    energy = (images - background).square_().flatten(1)
+    energy = (images - _smooth_images(images)).square_().flatten(1)
     relative_energy = (energy / energy.mean(1, keepdim=True)).nan_to_num_(1)
     return relative_energy.mul_(1 - _UNIFORM_DETAIL_FRACTION).add_(_UNIFORM_DETAIL_FRACTION)
 
@@ -53,11 +62,29 @@ def _estimate_relative_detail(images: Tensor) -> Tensor:
 def _propagate_variances(weights: Tensor, variances: Tensor) -> Tensor:
     """Compute the ``(B, R, R)`` covariance of R weighted sums of independent variables."""
     weights = weights.flatten(1).to(variances)
-    return ((weights * variances[:, None]) @ weights.T).double()
+    variances = variances.expand(-1, weights.shape[1])
+    return torch.stack([variances @ (row * weights).T for row in weights], 1).double()
+
+
+class _LinearStep(NamedTuple):
+    """The weights of the linear data step at one noise level, for R regions.
+
+    Attributes:
+        completion: ``(R, M)``: from the measurements to the step's estimate of ``uᵀ f``.
+        detail: ``(R, *shape)``: from the whitened scene to the error of that estimate.
+        object_scores: ``(2, R, M)``: from the measurements to the z-scores of an object with the
+            shape of the region, and of a smoothed one, for a prior amplitude of 1.
+        object_error: ``(R,)``: the part of the first that the step misses, per unit of its score.
+    """
+
+    completion: Tensor
+    detail: Tensor
+    object_scores: Tensor
+    object_error: Tensor
 
 
 class RegionEstimator:
-    """The linear estimates of the means of R regions.
+    """The estimates of the means of R regions.
 
     Args:
         operator: ``H``, on the grid of the images.
@@ -70,6 +97,7 @@ class RegionEstimator:
         self, operator: Operator, weights: Tensor, has_flux: bool, is_completed: bool
     ) -> None:
         self._operator = operator
+        self._weights = weights
         self._step = get_operator_cache(operator).step
         self._has_flux = has_flux
         self._is_completed = is_completed
@@ -79,56 +107,75 @@ class RegionEstimator:
     def propagate_noise(self, measurements: Measurements) -> Tensor:
         """Compute the ``(B, R, R)`` covariance of the measured part, from the present values."""
         variance = measurements.variance.nan_to_num(posinf=0)
+        return _propagate_variances(self._measurement_weights, variance)
 
-        def propagate_chunk(rows: slice) -> Tensor:
-            return _propagate_variances(self._measurement_weights, variance[rows])
-
-        chunk_size = get_chunk_size(self._measurement_weights.numel(), variance)
-        return map_chunks(propagate_chunk, len(variance), chunk_size)
-
-    def estimate_means(self, measurements: Measurements, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Estimate the ``(B, R)`` means and their covariance; NaN for an image without data."""
-        values = measurements.values
-        if not measurements.is_pooled:
-            values = values.where(measurements.variance.isfinite(), self._operator.measure(images))
-        means = values @ self._measurement_weights.to(values).T
-        means += images.flatten(1) @ self._image_weights.flatten(1).to(images).T
-        return means.double(), self._compute_covariance(measurements, images)
-
-    def _compute_error_weights(self, noise_level: float) -> tuple[Tensor, Tensor]:
-        """Express the error by the noise and by the whitened scene, for the linear data step."""
+    def _build_linear_step(self, noise_level: float) -> _LinearStep:
         cosine = get_cosine_transform(self._step.prior.shape)
         spectrum = self._step.prior.spectrum.clone()
         spectrum[0, 0] *= not self._has_flux
-        values = self._operator.measure(cosine.transpose(spectrum * cosine(self._image_weights)))
-        dual = self._step.system.solve_dual(values, torch.full_like(values[:, :1], noise_level))
-        dual = dual * self._is_completed
-        coefficients = cosine(self._image_weights - self._operator.adjoint(dual))
-        return self._measurement_weights + dual, cosine.transpose(spectrum.sqrt() * coefficients)
+        filtered_weights = cosine.transpose(spectrum * cosine(self._image_weights))
+        objects = [self._weights, _smooth_images(self._weights)]
+        values = self._operator.measure(torch.cat([filtered_weights, *objects]))
+        duals = self._step.system.solve_dual(values, torch.full_like(values[:, :1], noise_level))
+        values, duals = (rows.unflatten(0, (-1, len(self._weights))) for rows in (values, duals))
+        completion = duals[0] * self._is_completed
+        missed_weights = self._image_weights - self._operator.adjoint(completion)
+        object_stds = (duals[1:] * values[1:]).sum(2).rsqrt().nan_to_num(0, 0)
+        return _LinearStep(
+            completion=completion,
+            detail=cosine.transpose(spectrum.sqrt() * cosine(missed_weights)),
+            object_scores=duals[1:] * object_stds[..., None],
+            object_error=(missed_weights * self._weights).flatten(1).sum(1) * object_stds[0],
+        )
 
-    def _compute_covariance(self, measurements: Measurements, images: Tensor) -> Tensor:
-        region_count = len(self._image_weights)
-        shape = (len(images), region_count, region_count)
+    def _estimate_chunk(
+        self, measurements: Measurements, images: Tensor, step: _LinearStep
+    ) -> tuple[Tensor, Tensor]:
+        values, variance = measurements.values, measurements.variance
+        amplitude = measurements.prior_scale
+        if variance.isinf().any():
+            # The image supplies each missing measurement, with at most the error of the prior.
+            prior_variance = self._step.system.get_diagonal(values)
+            if self._has_flux:
+                prior_variance = self._step.get_contrast_variances(values)
+            imputed_variance = measurements.mean_variance + amplitude * prior_variance
+            values = values.where(variance.isfinite(), self._operator.measure(images))
+            variance = variance.where(variance.isfinite(), imputed_variance)
+        image_weights = self._image_weights.flatten(1).to(images)
+        unmeasured_part = images.flatten(1) @ image_weights.T
+        means = values.double() @ self._measurement_weights.T + unmeasured_part
+        covariance = _propagate_variances(self._measurement_weights + step.completion, variance)
+        covariance += _propagate_variances(
+            step.detail, amplitude * _estimate_relative_detail(images)
+        )
+        residual = values - measurements.mean * self._operator.get_flat_response(values)
+        scores = residual.double() @ step.object_scores.mT
+        sharp_evidence, smooth_evidence = scores.square() / amplitude
+        excess = sharp_evidence - smooth_evidence.clamp_min(_MIN_OBJECT_SCORE**2)
+        object_weight = -torch.expm1(-excess.clamp_min(0) / 2)
+        # The change of the unmeasured part, if the scene has an object with the region's shape.
+        change = residual.double() @ step.completion.T + scores[0] * step.object_error
+        change += measurements.mean * image_weights.sum(1) - unmeasured_part
+        covariance += (_EDGE_VARIANCE * object_weight * change.square()).diag_embed()
+        return means + self._is_completed * object_weight * change, covariance
+
+    def estimate_means(self, measurements: Measurements, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimate the ``(B, R)`` means and their covariance; NaN for an image without data."""
+        shape = (len(images), len(self._weights), len(self._weights))
         check_array_size(shape, "the covariance of the regions")
-        covariance = self._image_weights.new_full(shape, torch.nan)
-        amplitude = self._step.fit_amplitude(measurements).prior_scale
+        means = self._weights.new_full(shape[:2], torch.nan)
+        covariance = self._weights.new_full(shape, torch.nan)
+        measurements = self._step.fit_amplitude(measurements)
         prior_variance = self._step.system.get_diagonal(images)
         typical_variance = float(prior_variance[prior_variance > 0].median())
-        if self._has_flux:
-            prior_variance = self._step.get_contrast_variances(images)
-        relative_noise = measurements.mean_variance / amplitude / typical_variance
+        relative_noise = measurements.mean_variance / measurements.prior_scale / typical_variance
         levels = relative_noise[:, 0].clamp(*_RELATIVE_NOISE_RANGE).log()
         levels = (levels / math.log(_NOISE_LEVEL_RATIO)).round()
         levels[measurements.is_empty] = torch.nan
-        chunk_size = get_chunk_size(self._image_weights.numel(), images)
+        chunk_size = get_chunk_size(self._operator.pixel_count, images)
         for level in levels[levels.isfinite()].unique().tolist():
-            noise_level = typical_variance * _NOISE_LEVEL_RATIO**level
-            noise_weights, detail_weights = self._compute_error_weights(noise_level)
+            step = self._build_linear_step(typical_variance * _NOISE_LEVEL_RATIO**level)
             for rows in (levels == level).nonzero()[:, 0].split(chunk_size):
-                chunk = measurements[rows]
-                imputed_variance = chunk.mean_variance + amplitude[rows] * prior_variance
-                variance = chunk.variance.where(chunk.variance.isfinite(), imputed_variance)
-                detail_variance = amplitude[rows] * _estimate_relative_detail(images[rows])
-                covariance[rows] = _propagate_variances(noise_weights, variance)
-                covariance[rows] += _propagate_variances(detail_weights, detail_variance)
-        return covariance
+                estimates = self._estimate_chunk(measurements[rows], images[rows], step)
+                means[rows], covariance[rows] = estimates
+        return means, covariance

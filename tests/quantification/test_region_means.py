@@ -6,6 +6,7 @@ import pytest
 import torch
 from matplotlib import pyplot
 from oracles import build_pattern_matrix, compute_relative_error
+from scipy import ndimage
 
 import spyrit_deepem as em
 from spyrit_deepem import pipeline
@@ -54,6 +55,14 @@ def test_faint_disk_keeps_its_contrast():
     result = em.reconstruct(em.simulate(scenes, em.HadamardPatterns(16), 2), "linear")
     assert result.image[:, DISKS[1]].mean() / 2 < 0.18
     assert result.measure_regions(DISKS[1]).mean.mean() / 2 == pytest.approx(0.2, abs=0.01)
+
+
+@pytest.mark.parametrize("blur", [0, 1.5])
+def test_region_that_traces_an_object_is_unbiased_in_a_partial_scan(blur):
+    scene = 0.1 + ndimage.gaussian_filter(1.0 * DISKS[1], blur)
+    means = em.reconstruct(em.simulate(scene, HADAMARD, 1e4), "linear").measure_regions(DISKS[1])
+    assert means.mean[0] / 1e4 == pytest.approx(scene[DISKS[1]].mean(), rel=0.02)
+    assert (means.std[0] / 1e4 > 0.03) == (blur == 0)
 
 
 @pytest.mark.parametrize("alpha", [5, 5000])
