@@ -7,7 +7,9 @@ image and then in the spectrum, and tested against the noise.
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -20,9 +22,14 @@ from spyrit_deepem.spectral.patches import (
     build_fine_filters,
     remove_direction,
 )
+from spyrit_deepem.utils.chunks import map_records
 
-#: The best candidates are always refined, since the coarse search misses up to half of a z-score.
-_MIN_CANDIDATE_COUNT = 16
+#: This many more candidates are refined, since the coarse search misses up to half of a z-score.
+_EXTRA_CANDIDATE_COUNT = 16
+#: The candidates are compared in pairs, so their number is bounded.
+_MAX_CANDIDATE_COUNT = 512
+#: Of two candidates whose indicators are this correlated, refinement of the better finds both.
+_MAX_CORRELATION = 0.45
 #: Each end of an interval is tried at these distances from its centre, in units of its width.
 _END_OFFSETS = torch.linspace(0, 1.5, 25)
 #: A z-score is significant if z² exceeds twice the logarithm of the number of distinct features of
@@ -34,31 +41,38 @@ _MIN_VARIANCE_FRACTION = 0.1
 
 
 @dataclass(frozen=True)
-class Feature:
-    """A significant patch in an interval of channels.
+class Features:
+    """K significant patches in disjoint intervals of channels, the best first.
 
     Attributes:
-        channels: The interval.
-        patch: The indicator image of the patch.
-        template: ``(1, M)``: the whitened measurements of the patch, of unit norm.
-        score: The magnitude of its z-score.
+        intervals: ``(K, 2)``: the start and the stop of each interval.
+        patches: ``(K, *shape)``: the indicator images of the patches.
+        templates: ``(K, M)``: the whitened measurements of the patches, of unit norm.
+        scores: ``(K,)``: the magnitudes of the z-scores.
     """
 
-    channels: slice
-    patch: Tensor
-    template: Tensor
-    score: float
+    intervals: Tensor
+    patches: Tensor
+    templates: Tensor
+    scores: Tensor
 
-    @property
-    def width(self) -> int:
-        """The number of channels."""
-        return self.channels.stop - self.channels.start
 
-    def overlaps_feature(self, other: "Feature") -> bool:
-        """Test whether the two features have a channel in common."""
-        return (
-            self.channels.start < other.channels.stop and other.channels.start < self.channels.stop
-        )
+def _suppress_overlaps(evidence: Tensor, intervals: Tensor, max_correlation: float) -> Tensor:
+    """Select indices of ``(K, 2)`` intervals, the best first, that overlap no selected one.
+
+    An overlap counts if the correlation between the two indicators exceeds ``max_correlation``.
+    """
+    order = evidence.argsort(descending=True)
+    starts, stops = intervals[order].unbind(1)
+    overlaps = stops.minimum(stops[:, None]) - starts.maximum(starts[:, None])
+    root_widths = (stops - starts).sqrt()
+    is_correlated = overlaps > max_correlation * root_widths.outer(root_widths)
+    suppresses = is_correlated.triu(1).cpu().numpy()
+    is_kept = np.ones(len(order), bool)
+    for index, is_suppressed in enumerate(suppresses):
+        if is_kept[index]:
+            is_kept &= ~is_suppressed
+    return order[torch.from_numpy(is_kept)]
 
 
 def _accumulate_rows(values: Tensor) -> Tensor:
@@ -128,9 +142,10 @@ class FeatureSearch:
         peaks, starts, stops = map(torch.cat, zip(*levels, strict=True))
         squared_scores = peaks.square() / self._noise.compute_variance(starts, stops)
         evidence = self._compute_evidence(squared_scores, stops - starts)
-        count = int((evidence > 0).sum()) + _MIN_CANDIDATE_COUNT
-        best_indices = evidence.topk(min(count, len(evidence))).indices
-        return torch.stack([starts, stops], 1)[best_indices]
+        evidence, best_indices = evidence.topk(min(_MAX_CANDIDATE_COUNT, len(evidence)))
+        intervals = torch.stack([starts, stops], 1)[best_indices]
+        indices = _suppress_overlaps(evidence, intervals, _MAX_CORRELATION)
+        return intervals[indices[: int((evidence[indices] > 0).sum()) + _EXTRA_CANDIDATE_COUNT]]
 
     def _sum_intervals(self, starts: Tensor, stops: Tensor) -> Tensor:
         # Most intervals are narrow, so this reads a small part of the residual.
@@ -165,11 +180,12 @@ class FeatureSearch:
         stops = stops.gather(1, best_indices % len(_END_OFFSETS))
         return starts[:, 0], stops[:, 0]
 
-    def refine_candidates(self, candidates: Tensor) -> tuple[list[Feature], Tensor]:
+    def refine_candidates(self, candidates: Tensor) -> tuple[Features, Tensor]:
         """Fit a feature near each of the ``(K, 2)`` candidate intervals, and test it.
 
         Returns:
-            The significant features, which may overlap, the best first; and their candidates.
+            The significant features that no better one overlaps, and the candidates of all
+            significant features.
         """
         starts, stops = candidates.unbind(1)
         patches = self._fit_patches(self._sum_intervals(starts, stops))
@@ -182,12 +198,8 @@ class FeatureSearch:
         variances = torch.maximum(measured_variances, self._noise.compute_variance(starts, stops))
         squared_scores = energies / variances
         evidence = self._compute_evidence(squared_scores, stops - starts)
-        significant_count = int((evidence > 0).sum())
-        significant_indices = evidence.topk(significant_count).indices
-        intervals = torch.stack([starts, stops], 1).tolist()
-        scores = squared_scores.sqrt().tolist()
-        features = [
-            Feature(slice(*intervals[index]), patches[index], templates[index, None], scores[index])
-            for index in significant_indices.tolist()
-        ]
-        return features, candidates[significant_indices]
+        intervals = torch.stack([starts, stops], 1)
+        indices = _suppress_overlaps(evidence, intervals, 0)
+        features = Features(intervals, patches, templates, squared_scores.sqrt())
+        select_rows = itemgetter(indices[evidence[indices] > 0])
+        return map_records(select_rows, features), candidates[evidence > 0]

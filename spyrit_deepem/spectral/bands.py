@@ -4,33 +4,38 @@ The channels of a band are summed, which gains the square root of their number, 
 image to the cube. The channels of a strong, narrow line are reconstructed separately instead.
 """
 
-import math
 from dataclasses import dataclass, replace
+from operator import itemgetter
 
 import torch
+from scipy.special import logit
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.spectral.band_search import Feature, FeatureSearch
+from spyrit_deepem.spectral.band_search import Features, FeatureSearch
 from spyrit_deepem.spectral.decomposition import Decomposition
 from spyrit_deepem.spectral.whitening import WhitenedCube
+from spyrit_deepem.utils.chunks import map_records
+from spyrit_deepem.utils.tensors import reshape_to_broadcast
 
 #: Up to this width and from this z-score, the network keeps as much of a line in each channel as
 #: the linear image of their sum does, and more sharply.
 _MAX_SEPARATE_WIDTH = 4
 _MIN_SEPARATE_SCORE = 12.0
-#: Features that overlap in the spectrum are found in successive rounds. Both limits bound the time.
+#: Features that overlap in the spectrum are found in successive rounds. This bounds the time.
 _MAX_ROUND_COUNT = 8
-_MAX_CANDIDATES_PER_ROUND = 128
 #: The prior of a band is the weakest that keeps this fraction of its patch, and so the least noise.
-_RETAINED_FRACTION = 0.9
-#: The candidate priors, as multiples of the amplitude of one channel. The strongest already keeps
-#: more than a separate reconstruction does.
-_RELATIVE_AMPLITUDES = 4.0 ** torch.linspace(-5, 1, 13)
-#: The amplitude of one channel is the median over at most this many channels of the band.
-_SAMPLED_CHANNEL_COUNT = 32
+_RETAINED_FRACTION = 0.92
+#: The strongest prior, as a multiple of the amplitude of one channel. It already keeps more than a
+#: separate reconstruction does.
+_MAX_RELATIVE_AMPLITUDE = 4.0
+#: Each step removes most of the error of the logarithm of the amplitude.
+_AMPLITUDE_STEP_COUNT = 2
+#: A smaller lost fraction of a patch is mostly round-off.
+_MIN_LOST_FRACTION = 1e-3
+#: The amplitude of one channel is the median over the channels at these fractions of the band.
+_SAMPLED_POSITIONS = torch.linspace(0.1, 0.9, 5)
 #: The selected prior applies up to the first distance from the patch, and fades out up to the
 #: second. Both are fractions of the patch's side.
 _TAPER_START = 0.25
@@ -38,88 +43,73 @@ _TAPER_STOP = 0.5
 
 
 @dataclass(frozen=True)
-class Band:
-    """The term ``spectrum @ image`` of a whitened cube.
+class Bands:
+    """The terms ``spectra @ images`` of a cube.
 
     Attributes:
-        spectrum: ``(L, 1)``, of unit norm and orthogonal to the subspace.
-        image: ``(1, *shape)``.
-        noise_std: ``(1, *shape)``: the standard deviation of the noise in the image.
+        spectra: ``(L, K)``; after whitening, orthonormal and orthogonal to the subspace.
+        images: ``(K, *shape)``.
+        noise_std: ``(K, *shape)``: the standard deviation of the noise in the images.
     """
 
-    spectrum: Tensor
-    image: Tensor
+    spectra: Tensor
+    images: Tensor
     noise_std: Tensor
 
 
-def _select_amplitude(
-    feature: Feature, cube: WhitenedCube, measurements: Measurements, cache: OperatorCache
+def _build_measurements(rows: Tensor, cube: WhitenedCube) -> Measurements:
+    """Convert whitened ``(K, M)`` rows to the measurements of images without a mean."""
+    variance = cube.pattern_variance.expand(len(rows), -1)
+    return Measurements(cube.restore_pattern_scale(rows), variance, rows.new_zeros(len(rows), 1))
+
+
+def _select_amplitudes(
+    features: Features, cube: WhitenedCube, measurements: Measurements, cache: OperatorCache
 ) -> Tensor:
-    """Return the smallest prior amplitude at which the data step keeps the patch of a feature."""
-    template = feature.template
-    stride = math.ceil(feature.width / _SAMPLED_CHANNEL_COUNT)
-    channels = slice(feature.channels.start, feature.channels.stop, stride)
+    """Return the ``(K, 1)`` smallest prior amplitudes at which the data step keeps each patch."""
+    offsets = features.intervals.diff() * _SAMPLED_POSITIONS.to(features.scores)
+    channels = (features.intervals[:, :1] + offsets.long()).flatten()
     channel_amplitudes = cache.step.fit_amplitude(measurements[channels]).prior_scale
-    whitened_amplitude = (channel_amplitudes / cube.channel_std[channels] ** 2).median()
-    amplitudes = whitened_amplitude * _RELATIVE_AMPLITUDES.to(template)
-    count = len(amplitudes)
-    trials = Measurements(
-        cube.restore_pattern_scale(template).expand(count, -1),
-        cube.pattern_variance.expand(count, -1),
-        template.new_zeros(count, 1),
-        amplitudes[:, None],
-    )
-    fitted_values = cache.operator.measure(cache.step(trials).image) * cube.pattern_weights
-    retained_fractions = (fitted_values * template).sum(1)
-    insufficient_count = int((retained_fractions < _RETAINED_FRACTION).sum())
-    return amplitudes[min(insufficient_count, count - 1)]
+    whitened_amplitudes = (channel_amplitudes / cube.channel_std[channels] ** 2).view_as(offsets)
+    amplitudes = _MAX_RELATIVE_AMPLITUDE * whitened_amplitudes.median(1, keepdim=True).values
+    patches = _build_measurements(features.templates, cube)
+    for _ in range(_AMPLITUDE_STEP_COUNT):
+        images = cache.step(replace(patches, amplitude=amplitudes)).image
+        fitted_values = cache.operator.measure(images) * cube.pattern_weights
+        retained_fractions = (fitted_values * features.templates).sum(1, keepdim=True)
+        # The odds of this fraction are at most proportional to the amplitude, so no step overshoots.
+        log_odds = retained_fractions.logit(_MIN_LOST_FRACTION)
+        amplitudes = amplitudes * (logit(_RETAINED_FRACTION) - log_odds).clamp_max(0).exp()
+    return amplitudes
 
 
-def _build_taper(is_inside: Tensor) -> Tensor:
-    """Extend the indicator of an interval with a margin that fades to zero."""
-    indices = is_inside.nonzero()[:, 0]
-    coordinates = torch.arange(len(is_inside), device=is_inside.device)
-    distances = torch.maximum(indices[0] - coordinates, coordinates - indices[-1]) / len(indices)
+def _build_tapers(is_inside: Tensor) -> Tensor:
+    """Extend the ``(K, n)`` indicators of intervals with a margin that fades to zero."""
+    coordinates = torch.arange(is_inside.shape[1], device=is_inside.device)
+    lengths = is_inside.sum(1, keepdim=True)
+    centers = (is_inside * coordinates).sum(1, keepdim=True) / lengths
+    distances = ((coordinates - centers).abs() - (lengths - 1) / 2) / lengths
     return ((_TAPER_STOP - distances) / (_TAPER_STOP - _TAPER_START)).clamp(0, 1)
 
 
-def _reconstruct_band(
-    spectrum: Tensor,
-    row: Tensor,
-    patch: Tensor,
-    patch_amplitude: Tensor,
-    cube: WhitenedCube,
-    cache: OperatorCache,
-) -> Band:
-    """Reconstruct a whitened ``row`` ``(1, M)`` with a prior that is stronger near ``patch``."""
-    values = cube.restore_pattern_scale(row).expand(2, -1)
-    measurements = Measurements(values, cube.pattern_variance.expand(2, -1), row.new_zeros(2, 1))
-    amplitudes = cache.step.fit_amplitude(measurements).prior_scale
-    amplitudes[1] = torch.maximum(amplitudes[1], patch_amplitude)
-    update = cache.step(replace(measurements, amplitude=amplitudes))
-    is_inside = patch.flatten(0, -2) > 0
-    row_taper = _build_taper(is_inside.any(1))
-    column_taper = _build_taper(is_inside.any(0))
-    mask = row_taper.outer(column_taper).to(row).view(1, *patch.shape)
-    weak_image, strong_image = update.image
-    weak_std, strong_std = update.estimate_noise_std()
-    return Band(spectrum, weak_image.lerp(strong_image, mask), weak_std.lerp(strong_std, mask))
+def _reconstruct_rows(
+    rows: Tensor, patches: Tensor, amplitudes: Tensor, cube: WhitenedCube, cache: OperatorCache
+) -> tuple[Tensor, Tensor]:
+    """Reconstruct whitened ``(K, M)`` rows with a prior of at least ``amplitudes`` near a patch.
 
-
-def _build_spectrum(channels: slice, basis: Tensor, is_separate: Tensor) -> Tensor:
-    """Return the part of an interval's indicator that is orthogonal to ``basis``, normalised."""
-    indicator = basis.new_zeros(len(basis), 1)
-    indicator[channels] = 1
-    indicator[is_separate] = 0
-    return normalize(indicator - basis @ (basis.T @ indicator), dim=0)
-
-
-def _select_disjoint_features(features: list[Feature]) -> list[Feature]:
-    selected_features: list[Feature] = []
-    for feature in features:
-        if not any(feature.overlaps_feature(other) for other in selected_features):
-            selected_features.append(feature)
-    return selected_features
+    Returns:
+        The images, and the standard deviation of their noise.
+    """
+    measurements = _build_measurements(rows.repeat(2, 1), cube)
+    weak_amplitudes = cache.step.fit_amplitude(measurements[: len(rows)]).prior_scale
+    both_amplitudes = torch.cat([weak_amplitudes, weak_amplitudes.maximum(amplitudes)])
+    update = cache.step(replace(measurements, amplitude=both_amplitudes))
+    is_inside = patches.flatten(1, -2) > 0
+    masks = _build_tapers(is_inside.any(2))[:, :, None] * _build_tapers(is_inside.any(1))[:, None]
+    masks = masks.to(rows).view_as(patches)
+    weak_images, strong_images = update.image.chunk(2)
+    weak_std, strong_std = reshape_to_broadcast(update.estimate_noise_std(), masks.shape[1:]).chunk(2)
+    return weak_images.lerp(strong_images, masks), weak_std.lerp(strong_std, masks)
 
 
 def recover_bands(
@@ -127,7 +117,7 @@ def recover_bands(
     is_separate: Tensor,
     measurements: Measurements,
     cache: OperatorCache,
-) -> tuple[list[Band], Tensor]:
+) -> tuple[list[Bands], Tensor]:
     """Find and reconstruct the features in the residual of a subspace.
 
     Args:
@@ -137,11 +127,12 @@ def recover_bands(
         cache: Their operator.
 
     Returns:
-        The bands, and ``is_separate`` with the channels of strong lines added.
+        The bands of each round in the units of the channels, and ``is_separate`` with the channels
+        of strong lines added.
     """
     cube = decomposition.cube
     residual = decomposition.residual
-    is_separate = is_separate.clone()
+    channels = torch.arange(len(residual), device=residual.device)
     bands = []
     candidates = None
     for _ in range(_MAX_ROUND_COUNT):
@@ -150,22 +141,23 @@ def recover_bands(
         search = FeatureSearch(decomposition, basis, cache)
         if candidates is None:
             candidates = search.propose_intervals()
-        features, confirmed_intervals = search.refine_candidates(
-            candidates[:_MAX_CANDIDATES_PER_ROUND]
-        )
-        for feature in _select_disjoint_features(features):
-            if feature.width <= _MAX_SEPARATE_WIDTH and feature.score >= _MIN_SEPARATE_SCORE:
-                is_separate[feature.channels] = True
-                continue
-            spectrum = _build_spectrum(feature.channels, basis, is_separate)
-            amplitude = _select_amplitude(feature, cube, measurements, cache)
-            row = spectrum.T @ residual
-            band = _reconstruct_band(spectrum, row, feature.patch, amplitude, cube, cache)
-            fitted_values = cache.operator.measure(band.image) * cube.pattern_weights
-            residual.addmm_(spectrum, fitted_values, alpha=-1)
-            bands.append(band)
         # A confirmed interval may hold another patch, so it is tested again.
-        candidates = torch.cat([confirmed_intervals, candidates[_MAX_CANDIDATES_PER_ROUND:]])
+        features, candidates = search.refine_candidates(candidates)
         if len(candidates) == 0:
             break
+        starts, stops = features.intervals.unbind(1)
+        indicators = (channels >= starts[:, None]) & (channels < stops[:, None])
+        is_line = (stops - starts <= _MAX_SEPARATE_WIDTH) & (features.scores >= _MIN_SEPARATE_SCORE)
+        is_separate = is_separate | indicators[is_line].any(0)
+        if is_line.all():
+            continue
+        features = map_records(itemgetter(~is_line), features)
+        spectra = (indicators[~is_line] & ~is_separate).T.to(basis)
+        # Without the subspace, disjoint intervals are correlated, and would fit one signal twice.
+        spectra = torch.linalg.qr(spectra - basis @ (basis.T @ spectra)).Q
+        amplitudes = _select_amplitudes(features, cube, measurements, cache)
+        rows = spectra.T @ residual
+        images, noise_std = _reconstruct_rows(rows, features.patches, amplitudes, cube, cache)
+        residual.addmm_(spectra, cache.operator.measure(images) * cube.pattern_weights, alpha=-1)
+        bands.append(Bands(cube.channel_std * spectra, images, noise_std))
     return bands, is_separate

@@ -16,7 +16,7 @@ from torch import Tensor
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.spectral.bands import Band, recover_bands
+from spyrit_deepem.spectral.bands import Bands, recover_bands
 from spyrit_deepem.spectral.decomposition import Decomposition
 from spyrit_deepem.spectral.low_rank import LowRank, truncate_at_noise_edge
 from spyrit_deepem.spectral.model_selection import is_joint_error_lower, is_joint_model_likelier
@@ -64,7 +64,7 @@ class Subspace:
     components: Measurements
     spectra: Tensor
     operator: Operator
-    bands: Sequence[Band] = ()
+    bands: Sequence[Bands] = ()
     pixel_variance: Tensor | None = None
     separate_rows: Tensor | None = None
 
@@ -79,13 +79,13 @@ class Subspace:
             The cube, of shape ``(L, *shape)``.
         """
         shape = images.shape[1:]
-        band_images = [band.image.flatten(1) for band in self.bands]
+        band_images = [band.images.flatten(1) for band in self.bands]
         contrast = torch.cat([images.flatten(1) - self.components.mean, *band_images])
         if self.operator.dc_index is not None:
             # The constant pattern measures the mean directly, so the images must not change it.
             visible_pixels = self.operator.select_visible_pixels(contrast.unflatten(1, shape))
             contrast = contrast - visible_pixels.mean(1, keepdim=True)
-        band_spectra = [band.spectrum for band in self.bands]
+        band_spectra = [band.spectra for band in self.bands]
         spectra = torch.cat([self.spectra, *band_spectra, measurements.mean], 1)
         flat_image = torch.ones_like(contrast[:1])
         cube = _combine_images(spectra, torch.cat([contrast, flat_image]))
@@ -93,7 +93,7 @@ class Subspace:
 
     def expand_std(self, stds: Tensor) -> Tensor:
         """Convert the errors ``(r, *shape)`` of the component images to those of the cube."""
-        spectra = torch.cat([self.spectra, *(band.spectrum for band in self.bands)], 1)
+        spectra = torch.cat([self.spectra, *(band.spectra for band in self.bands)], 1)
         band_stds = [band.noise_std for band in self.bands]
         variances = torch.cat([stds, *band_stds]).flatten(1).square()
         variance = _combine_images(spectra.square(), variances)
@@ -164,7 +164,7 @@ def _fit_constant_subspace(
     subspace = Subspace(
         components=components,
         spectra=spectra,
-        bands=[replace(band, spectrum=cube.channel_std * band.spectrum) for band in bands],
+        bands=bands,
         pixel_variance=(low_rank.rank - 1) * spectrum_variance,
         separate_rows=is_separate.nonzero()[:, 0] if is_separate.any() else None,
         operator=cache.operator,

@@ -158,7 +158,7 @@ def test_pure_noise_rarely_yields_a_band(photos, patterns):
     ]
     assert all(len(subspace.components) == 1 for subspace in subspaces)
     assert all(subspace.separate_rows is None for subspace in subspaces)
-    assert sum(len(band.image) for subspace in subspaces for band in subspace.bands) < 30
+    assert sum(len(band.images) for subspace in subspaces for band in subspace.bands) < 30
 
 
 def test_gradient_is_the_projection_on_the_subspace(cube, patterns):
