@@ -26,9 +26,10 @@ from spyrit_deepem.utils.chunks import map_records
 
 #: This many more candidates are refined, since the coarse search misses up to half of a z-score.
 _EXTRA_CANDIDATE_COUNT = 16
-#: The candidates are compared in pairs, so their number is bounded.
-_MAX_CANDIDATE_COUNT = 512
-#: Of two candidates whose indicators are this correlated, refinement of the better finds both.
+#: This bounds the time for a cube that the subspace explains badly.
+_MAX_CANDIDATE_COUNT = 1024
+#: Two candidates whose indicators are more correlated usually show one feature, so a round refines
+#: only the first. Neighbours of one width have a correlation of 0.5.
 _MAX_CORRELATION = 0.45
 #: Each end of an interval is tried at these distances from its centre, in units of its width.
 _END_OFFSETS = torch.linspace(0, 1.5, 25)
@@ -57,22 +58,20 @@ class Features:
     scores: Tensor
 
 
-def _suppress_overlaps(evidence: Tensor, intervals: Tensor, max_correlation: float) -> Tensor:
-    """Select indices of ``(K, 2)`` intervals, the best first, that overlap no selected one.
+def _suppress_overlaps(intervals: Tensor, max_correlation: float) -> Tensor:
+    """Return the mask of a greedy selection from ``(K, 2)`` intervals, in their order.
 
-    An overlap counts if the correlation between the two indicators exceeds ``max_correlation``.
+    The indicators of two selected intervals have a correlation of at most ``max_correlation``.
     """
-    order = evidence.argsort(descending=True)
-    starts, stops = intervals[order].unbind(1)
-    overlaps = stops.minimum(stops[:, None]) - starts.maximum(starts[:, None])
-    root_widths = (stops - starts).sqrt()
-    is_correlated = overlaps > max_correlation * root_widths.outer(root_widths)
-    suppresses = is_correlated.triu(1).cpu().numpy()
-    is_kept = np.ones(len(order), bool)
-    for index, is_suppressed in enumerate(suppresses):
+    starts, stops = intervals.cpu().numpy().T
+    root_widths = np.sqrt(stops - starts)
+    is_kept = np.ones(len(intervals), bool)
+    for index in range(len(intervals)):
         if is_kept[index]:
-            is_kept &= ~is_suppressed
-    return order[torch.from_numpy(is_kept)]
+            overlaps = np.minimum(stops, stops[index]) - np.maximum(starts, starts[index])
+            is_distinct = overlaps <= max_correlation * root_widths * root_widths[index]
+            is_kept[index + 1 :] &= is_distinct[index + 1 :]
+    return torch.from_numpy(is_kept).to(intervals.device)
 
 
 def _accumulate_rows(values: Tensor) -> Tensor:
@@ -142,10 +141,8 @@ class FeatureSearch:
         peaks, starts, stops = map(torch.cat, zip(*levels, strict=True))
         squared_scores = peaks.square() / self._noise.compute_variance(starts, stops)
         evidence = self._compute_evidence(squared_scores, stops - starts)
-        evidence, best_indices = evidence.topk(min(_MAX_CANDIDATE_COUNT, len(evidence)))
-        intervals = torch.stack([starts, stops], 1)[best_indices]
-        indices = _suppress_overlaps(evidence, intervals, _MAX_CORRELATION)
-        return intervals[indices[: int((evidence[indices] > 0).sum()) + _EXTRA_CANDIDATE_COUNT]]
+        count = min(int((evidence > 0).sum()) + _EXTRA_CANDIDATE_COUNT, _MAX_CANDIDATE_COUNT)
+        return torch.stack([starts, stops], 1)[evidence.topk(min(count, len(evidence))).indices]
 
     def _sum_intervals(self, starts: Tensor, stops: Tensor) -> Tensor:
         # Most intervals are narrow, so this reads a small part of the residual.
@@ -181,13 +178,13 @@ class FeatureSearch:
         return starts[:, 0], stops[:, 0]
 
     def refine_candidates(self, candidates: Tensor) -> tuple[Features, Tensor]:
-        """Fit a feature near each of the ``(K, 2)`` candidate intervals, and test it.
+        """Fit a feature near each distinct one of the ``(K, 2)`` candidate intervals, and test it.
 
         Returns:
-            The significant features that no better one overlaps, and the candidates of all
-            significant features.
+            The best disjoint features that are significant, and the candidates for the next round.
         """
-        starts, stops = candidates.unbind(1)
+        is_tested = _suppress_overlaps(candidates, _MAX_CORRELATION)
+        starts, stops = candidates[is_tested].unbind(1)
         patches = self._fit_patches(self._sum_intervals(starts, stops))
         templates = self._build_templates(patches)
         starts, stops = self._fit_intervals(templates, starts, stops)
@@ -198,8 +195,11 @@ class FeatureSearch:
         variances = torch.maximum(measured_variances, self._noise.compute_variance(starts, stops))
         squared_scores = energies / variances
         evidence = self._compute_evidence(squared_scores, stops - starts)
+        indices = evidence.topk(int((evidence > 0).sum())).indices
         intervals = torch.stack([starts, stops], 1)
-        indices = _suppress_overlaps(evidence, intervals, 0)
+        is_disjoint = _suppress_overlaps(intervals[indices], 0)
         features = Features(intervals, patches, templates, squared_scores.sqrt())
-        select_rows = itemgetter(indices[evidence[indices] > 0])
-        return map_records(select_rows, features), candidates[evidence > 0]
+        confirmed = candidates[is_tested][indices]
+        # The interval of a returned feature may hold another patch, so it is tested again.
+        remaining = [confirmed[~is_disjoint], candidates[~is_tested], confirmed[is_disjoint]]
+        return map_records(itemgetter(indices[is_disjoint]), features), torch.cat(remaining)

@@ -26,7 +26,7 @@ _MIN_SEPARATE_SCORE = 12.0
 #: Features that overlap in the spectrum are found in successive rounds. This bounds the time.
 _MAX_ROUND_COUNT = 8
 #: The prior of a band is the weakest that keeps this fraction of its patch, and so the least noise.
-_RETAINED_FRACTION = 0.92
+_RETAINED_FRACTION = 0.9
 #: The strongest prior, as a multiple of the amplitude of one channel. It already keeps more than a
 #: separate reconstruction does.
 _MAX_RELATIVE_AMPLITUDE = 4.0
@@ -77,7 +77,7 @@ def _select_amplitudes(
         images = cache.step(replace(patches, amplitude=amplitudes)).image
         fitted_values = cache.operator.measure(images) * cube.pattern_weights
         retained_fractions = (fitted_values * features.templates).sum(1, keepdim=True)
-        # The odds of this fraction are at most proportional to the amplitude, so no step overshoots.
+        # Its odds are at most proportional to the amplitude, so no step overshoots.
         log_odds = retained_fractions.logit(_MIN_LOST_FRACTION)
         amplitudes = amplitudes * (logit(_RETAINED_FRACTION) - log_odds).clamp_max(0).exp()
     return amplitudes
@@ -108,7 +108,9 @@ def _reconstruct_rows(
     masks = _build_tapers(is_inside.any(2))[:, :, None] * _build_tapers(is_inside.any(1))[:, None]
     masks = masks.to(rows).view_as(patches)
     weak_images, strong_images = update.image.chunk(2)
-    weak_std, strong_std = reshape_to_broadcast(update.estimate_noise_std(), masks.shape[1:]).chunk(2)
+    weak_std, strong_std = reshape_to_broadcast(update.estimate_noise_std(), masks.shape[1:]).chunk(
+        2
+    )
     return weak_images.lerp(strong_images, masks), weak_std.lerp(strong_std, masks)
 
 
@@ -141,9 +143,8 @@ def recover_bands(
         search = FeatureSearch(decomposition, basis, cache)
         if candidates is None:
             candidates = search.propose_intervals()
-        # A confirmed interval may hold another patch, so it is tested again.
         features, candidates = search.refine_candidates(candidates)
-        if len(candidates) == 0:
+        if len(features.scores) == 0:
             break
         starts, stops = features.intervals.unbind(1)
         indicators = (channels >= starts[:, None]) & (channels < stops[:, None])

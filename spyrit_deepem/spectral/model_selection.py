@@ -20,6 +20,8 @@ _FREE_PARAMETERS_PER_CHANNEL = 1.75
 #: Sums over the channels are estimated from this many per component, and from at least this many.
 _SAMPLED_CHANNELS_PER_COMPONENT = 16
 _MIN_SAMPLED_CHANNEL_COUNT = 128
+#: The ratio of the errors is estimated from this many channels, since each costs four data steps.
+_ERROR_CHANNEL_COUNT = 16
 #: With shared noise, the linear step must gain this factor in mean squared error (1.35 dB). That is
 #: about what the networks lose on mixtures of images.
 _MIN_ERROR_RATIO = 1.36
@@ -106,7 +108,7 @@ def is_joint_error_lower(
         spectra: ``(L, r)``: the contribution of each component to each channel.
         cache: The operator.
     """
-    rows = slice(None, None, math.ceil(len(channels) / _MIN_SAMPLED_CHANNEL_COUNT))
+    rows = slice(None, None, math.ceil(len(channels) / _ERROR_CHANNEL_COUNT))
     separate_errors, sampling_errors = _predict_errors(channels[rows], cache)
     component_errors, component_sampling_errors = _predict_errors(components, cache)
     noise_errors = spectra[rows].square() @ (component_errors - component_sampling_errors)
