@@ -27,6 +27,8 @@ _RELATIVE_NOISE_RANGE = (1e-4, 1e8)
 _UNIFORM_DETAIL_FRACTION = 0.3
 #: The side of the window whose mean separates a pixel's detail from its background.
 _DETAIL_WINDOW = 3
+#: A measurement is replaced by the image's value if its variance is this many times larger.
+_MAX_VARIANCE_RATIO = 4
 #: The z-score above which a region may trace the edge of an object.
 _MIN_OBJECT_SCORE = 3
 #: The variance of the correction for such an edge, relative to its square: the scan does not show
@@ -128,19 +130,29 @@ class RegionEstimator:
             object_error=(missed_weights * self._weights).flatten(1).sum(1) * object_stds[0],
         )
 
+    def _impute_measurements(
+        self, measurements: Measurements, images: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Return values and variances in which the images replace every unusable measurement."""
+        values, variance = measurements.values, measurements.variance
+        if measurements.is_pooled:
+            return values, variance
+        prior_variance = self._step.system.get_diagonal(values)
+        if self._has_flux:
+            prior_variance = self._step.get_contrast_variances(values)
+        noise_variance = variance.nan_to_num(posinf=torch.nan).nanmedian(1, keepdim=True).values
+        imputed_variance = noise_variance + measurements.prior_scale * prior_variance
+        # With redundant sums all readings have equal light, so only a fault raises their noise.
+        limit = _MAX_VARIANCE_RATIO if self._operator.has_redundant_sums else math.inf
+        is_usable = variance.isfinite() & ~(variance > limit * imputed_variance)
+        values = values.where(is_usable, self._operator.measure(images))
+        return values, variance.where(is_usable, imputed_variance)
+
     def _estimate_chunk(
         self, measurements: Measurements, images: Tensor, step: _LinearStep
     ) -> tuple[Tensor, Tensor]:
-        values, variance = measurements.values, measurements.variance
+        values, variance = self._impute_measurements(measurements, images)
         amplitude = measurements.prior_scale
-        if variance.isinf().any():
-            # The image supplies each missing measurement, with at most the error of the prior.
-            prior_variance = self._step.system.get_diagonal(values)
-            if self._has_flux:
-                prior_variance = self._step.get_contrast_variances(values)
-            imputed_variance = measurements.mean_variance + amplitude * prior_variance
-            values = values.where(variance.isfinite(), self._operator.measure(images))
-            variance = variance.where(variance.isfinite(), imputed_variance)
         image_weights = self._image_weights.flatten(1).to(images)
         unmeasured_part = images.flatten(1) @ image_weights.T
         means = values.double() @ self._measurement_weights.T + unmeasured_part

@@ -104,6 +104,19 @@ def test_missing_readings_widen_the_errors_of_their_image_only(scenes):
     assert np.isnan(means.std[2]).all()
 
 
+def test_down_weighted_measurement_counts_as_missing(result):
+    def measure_with_variance(value):
+        variance = result.fit.channels.variance.expand(2, 64).clone()
+        variance[:, 30] = value
+        measurements = replace(
+            result.fit.channels, variance=variance, amplitude=torch.full((2, 1), 100)
+        )
+        sample = replace(result.fit.sample, measurements=measurements)
+        return replace(result, fit=replace(result.fit, sample=sample)).measure_regions(DISKS)
+
+    assert np.allclose(measure_with_variance(1e7).std, measure_with_variance(np.inf).std, rtol=0.1)
+
+
 def test_finer_grid_has_the_same_flux(scenes):
     scan = em.simulate(scenes[0], em.HadamardPatterns(16))
     coarse = em.reconstruct(scan, "linear").measure_regions(DISKS)
