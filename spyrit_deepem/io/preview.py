@@ -29,7 +29,7 @@ def _stretch_contrast(values: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.clip((values - black_level) / (white_level - black_level), 0, 1)
 
 
-def _compute_colour_weights(light: NDArray[np.float32]) -> NDArray[np.float32]:
+def _compute_color_weights(light: NDArray[np.float32]) -> NDArray[np.float32]:
     """Divide channels ``(L,)`` into three consecutive bands of equal light, as weights ``(3, L)``.
 
     Bands of equal width would leave a colour black wherever the lamp or the detector is dark.
@@ -49,11 +49,11 @@ def _convert_to_rgb(cubes: NDArray[np.float32], cube: Cube) -> NDArray[np.float3
     descending_indices = np.argsort(-cube.wavelengths)
     channel_count = len(descending_indices)
     if channel_count <= RGB_CHANNEL_COUNT:
-        colour_indices = np.resize(descending_indices, RGB_CHANNEL_COUNT)
-        return np.moveaxis(cubes[:, colour_indices], 1, -1)
+        color_indices = np.resize(descending_indices, RGB_CHANNEL_COUNT)
+        return np.moveaxis(cubes[:, color_indices], 1, -1)
     mean_spectrum = cubes.mean((0, 2, 3)).clip(0)
     weights = np.empty((RGB_CHANNEL_COUNT, channel_count), np.float32)
-    weights[:, descending_indices] = _compute_colour_weights(mean_spectrum[descending_indices])
+    weights[:, descending_indices] = _compute_color_weights(mean_spectrum[descending_indices])
     return np.tensordot(cubes, weights, (1, 1))
 
 

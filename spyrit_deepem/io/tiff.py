@@ -7,7 +7,7 @@ from spyrit_deepem.io.cube import Cube
 
 _AXES = "TCYX"
 #: Opaque red, green and blue, as the signed 32-bit RGBA values of the OME schema.
-_OME_RGB_COLOURS = (-16776961, 16711935, 65535)
+_OME_RGB_COLORS = (-16776961, 16711935, 65535)
 
 
 def write_imagej(cube: Cube, path: Path) -> None:
@@ -38,8 +38,8 @@ def write_ome(cube: Cube, path: Path) -> None:
         if wavelength > 0:
             channels[index] |= {"EmissionWavelength": wavelength, "EmissionWavelengthUnit": "nm"}
     if cube.is_rgb:
-        for channel, colour in zip(channels, cycle(_OME_RGB_COLOURS)):
-            channel["Color"] = colour
+        for channel, color in zip(channels, cycle(_OME_RGB_COLORS)):
+            channel["Color"] = color
     metadata: dict[str, object] = {"axes": _AXES, "Description": cube.serialize_metadata()}
     if channels:
         metadata["Channel"] = channels

@@ -1,4 +1,8 @@
-"""Figures: image grids, the reconstruction report and the loss curve."""
+"""Figures: image grids, the loss curve, and the report of a reconstruction.
+
+The report draws what a ``Result`` holds: its images, calibrated measurements and diagnostics,
+beside the raw readings. Only :func:`show_images` creates a pyplot figure.
+"""
 
 from spyrit_deepem.plotting.grids import show_images
 

@@ -8,8 +8,7 @@ image :math:`\hat f` is shrunk towards its prior, so its mean over a region with
 .. math:: t = a^\top m + u^\top \hat f
 
 takes the first part from the measurements, and only the second from the image. It is the mean of
-the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`, and a debiased estimate in the sense
-of Zhang and Zhang (J. R. Stat. Soc. B 76, 217, 2014). Its error is
+the data-consistent image :math:`\hat f + H^+ (m - H \hat f)`. Its error is
 :math:`a^\top n + u^\top (\hat f - f)`. The variance of the first term is exact. That of the second
 is the posterior variance of the linear data step, with the prior scaled to the local contrast.
 

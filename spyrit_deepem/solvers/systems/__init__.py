@@ -1,4 +1,11 @@
-"""Solvers of ``(H Σ Hᵀ + V) z = r``, the linear system inside every data step."""
+"""Solvers of ``(H Σ Hᵀ + V) z = r``, the linear system inside every data step.
+
+For an image with the prior covariance Σ, measured by H with independent noise of the variances V,
+the posterior mean adds ``Σ Hᵀ z`` to an estimate whose residual is r. The Gram matrix
+``G = H Σ Hᵀ`` depends on the operator and the prior only, so each system prepares it once, in a
+basis where it is nearly diagonal. One variance per image then costs a direct solve or a few
+iterations; unequal variances and missing measurements use preconditioned conjugate gradients.
+"""
 
 from spyrit_deepem.operators.base import Operator, Patterns
 from spyrit_deepem.operators.matrix import check_matrix_size
