@@ -1,10 +1,10 @@
 r"""Deep EM in deepinv: a physics, reconstructors, a denoiser and a data fidelity.
 
-deepinv (Tachella et al., 2025) models a scan as :math:`y = N(A x)`, and passes the physics with
+deepinv models a scan as :math:`y = N(A x)`, and passes the physics with
 every batch. ``problem`` converts both to measurements :math:`m = H x + n` with a diagonal noise
 covariance :math:`V`: Walsh coefficients for a Hadamard camera, and a matrix-free operator for any
 other linear physics or stack. For a prior covariance :math:`\Sigma`, the data step is a proximal
-operator, so Deep EM (Lorente Mur et al., 2022) is half-quadratic splitting:
+operator, so Deep EM (Lorente Mur et al., 2021) is half-quadratic splitting:
 
 .. math:: \bar x = \arg\min_u \|m - H u\|_{V^{-1}}^2 + \|u - x\|_{\Sigma^{-1}}^2, \qquad
     x = \mathcal{D}(\bar x)

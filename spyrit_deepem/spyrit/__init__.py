@@ -3,7 +3,7 @@ r"""Deep EM in SPyRiT: subclasses of its classes, in modules named after its mod
 A SPyRiT network simulates the counts :math:`y = g\,\mathrm{Poisson}(\alpha A f) + \mathcal{N}(\mu,
 \sigma^2)` of an image :math:`f` (``acqu``), converts them to measurements :math:`m = H f + n` with
 the diagonal noise covariance :math:`V` (``prep``), completes them (``tikho``) and denoises the
-result (``denoi``). Deep EM (Lorente Mur et al., 2022) iterates the last two stages:
+result (``denoi``). Deep EM (Lorente Mur et al., 2021) iterates the last two stages:
 
 .. math:: \bar f = f + \Sigma H^\top (H \Sigma H^\top + V)^{-1} (m - H f), \qquad
     f = \mathcal{D}(\bar f)

@@ -48,8 +48,7 @@ with torch.no_grad():
 # %%
 # Replace only the denoiser
 # -------------------------
-# :class:`~spyrit_deepem.spyrit.PretrainedDenoiser` is a ``denoi`` for SPyRiT's own networks. In
-# ``DCNet``, also pass ``meas_op=acqu``.
+# :class:`~spyrit_deepem.spyrit.PretrainedDenoiser` is a ``denoi`` for SPyRiT's own networks.
 pinvnet = PinvNet(acqu, prep, PretrainedDenoiser())
 with torch.no_grad():
     images = {

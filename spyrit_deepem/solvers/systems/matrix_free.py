@@ -4,8 +4,6 @@
 the DCT, as the prior is, so a few probes of ``Hᵀ H`` give a good preconditioner there.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool2d
@@ -26,21 +24,6 @@ _SMOOTHING_WINDOW = 3
 _MIN_RELATIVE_VARIANCE = 1e-5
 
 
-@dataclass(frozen=True)
-class _OperatorStatistics:
-    """Estimates from random probes.
-
-    Attributes:
-        response: The flattened diagonal of ``Σ Hᵀ H`` in the DCT.
-        diagonal: The diagonal of G.
-        min_variance: The floor on the noise variance.
-    """
-
-    response: CachedTensor
-    diagonal: CachedTensor
-    min_variance: float
-
-
 class MatrixFreeSystem(System):
     """An iterative system that only applies the operator. Its solutions are images.
 
@@ -53,7 +36,7 @@ class MatrixFreeSystem(System):
         super().__init__(operator)
         self._cosine = get_cosine_transform(prior.shape)
         self._prior_std = CachedTensor(prior.spectrum.sqrt())
-        self._statistics: _OperatorStatistics | None = None
+        self._statistics: tuple[Tensor, Tensor] | None = None
 
     def _compute_image_from_white(self, white_coefficients: Tensor) -> Tensor:
         """Compute ``Σ^½ u``, for whitened DCT coefficients ``u``."""
@@ -87,36 +70,31 @@ class MatrixFreeSystem(System):
         flat_response = self._operator.get_flat_response(energy)
         return contrast_variance + mean_variance * flat_response.square().mean(0)
 
-    def _get_statistics(self, like: Tensor) -> _OperatorStatistics:
+    @torch.no_grad()
+    def _get_statistics(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the probed diagonals of ``Σ Hᵀ H`` in the DCT, and of G."""
         if self._statistics is None:
             shape = self._operator.shape
             # An operator may have parameters for each image, so every probe fills the batch.
             probes = generate_fixed_signs((_PROBE_COUNT, 1, *shape), like)
             probes = probes.expand(-1, len(like), *shape)
-            with torch.no_grad():
-                response = self._estimate_response(probes)
-                diagonal = self._estimate_diagonal(probes)
-            min_variance = _MIN_RELATIVE_VARIANCE * float(diagonal.mean())
-            self._statistics = _OperatorStatistics(
-                CachedTensor(response), CachedTensor(diagonal), min_variance
-            )
+            self._statistics = self._estimate_response(probes), self._estimate_diagonal(probes)
         return self._statistics
 
     def _clamp_variance(self, variance: Tensor, like: Tensor) -> Tensor:
-        min_variance = self._get_statistics(like).min_variance
-        min_variance = max(min_variance, torch.finfo(like.dtype).tiny)
-        return variance.clamp_min(min_variance)
+        min_variance = _MIN_RELATIVE_VARIANCE * self.get_diagonal(like).mean()
+        return variance.clamp_min(min_variance.clamp_min(torch.finfo(like.dtype).tiny))
 
     @override
     def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._get_statistics(like).diagonal.cast_like(like)
+        return self._get_statistics(like)[1].to(like)
 
     @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:
         shape = self._operator.shape
         prior_std = self._prior_std.cast_like(residual)
         precision = self._clamp_variance(variance, residual).reciprocal()
-        response = self._get_statistics(residual).response.cast_like(residual)
+        response = self._get_statistics(residual)[0].to(residual)
         diagonal = 1 + precision.detach().mean(1, keepdim=True) * response
 
         def back_project(values: Tensor) -> Tensor:
