@@ -147,15 +147,14 @@ def _build_matrix_free_problem(y: Tensor, physics: LinearPhysics, levels: NoiseL
 def _stack_problems(parts: Sequence[Problem], corrections: bool) -> Problem:
     """Calibrate each part, and concatenate its measurements divided by their standard deviation."""
     shape = parts[0].shape
-    values, weights, diagnostics = [], [], []
-    for part in parts:
-        calibration = part.calibrate_readings(corrections)
+    calibrations = [part.calibrate_readings(corrections) for part in parts]
+    values, weights = [], []
+    for calibration in calibrations:
         measurements = calibration.measurements
         floor = _MIN_RELATIVE_VARIANCE * measurements.values.square().mean(1, keepdim=True)
         variance = measurements.variance.maximum(floor + _MIN_VARIANCE).detach()
         weights.append(variance.rsqrt())
         values.append((weights[-1] * measurements.values).reshape(shape[0], -1))
-        diagnostics += calibration.diagnostics
 
     def measure(images: Tensor) -> Tensor:
         blocks = [
@@ -175,7 +174,8 @@ def _stack_problems(parts: Sequence[Problem], corrections: bool) -> Problem:
     rows = torch.cat(values, 1)
     operator = MatrixFreeOperator(measure, apply_adjoint, shape[1:], rows.shape[1])
     readings = Readings(rows, "differences", variance=rows.new_ones(len(rows), 1))
-    return Problem(readings, OperatorCache(operator), shape, part_diagnostics=tuple(diagnostics))
+    diagnostics = tuple(fault for calibration in calibrations for fault in calibration.diagnostics)
+    return Problem(readings, OperatorCache(operator), shape, part_diagnostics=diagnostics)
 
 
 def build_problem(y: Tensor | TensorList, physics: Physics, corrections: bool = True) -> Problem:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from spyrit_deepem.deepinv.noise import NoiseLevels
 from spyrit_deepem.deepinv.physics import SplitHadamardCamera, interleave_halves, separate_halves
-from spyrit_deepem.spyrit.layout import OperatorLayout
 from spyrit_deepem.spyrit.meas import HadamSplit2d
 from spyrit_deepem.spyrit.readings import NOISE_CLASSES, convert_noise_model
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor
@@ -89,7 +88,7 @@ def camera_from_spyrit(acqu: meas.HadamSplit2d, channels: int = 1) -> SplitHadam
     """
     if not isinstance(acqu, meas.HadamSplit2d):
         raise TypeError(f"acqu must be a HadamSplit2d, got {type(acqu).__name__}")
-    image_shape = (channels, *OperatorLayout(acqu).shape)
+    image_shape = (channels, *acqu.meas_shape)
     noise_model = _convert_noise_to_deepinv(acqu.noise_model)
     return SplitHadamardCamera(acqu.M, image_shape, acqu.indices.cpu(), noise_model, acqu.device)
 
