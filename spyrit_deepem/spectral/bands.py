@@ -25,6 +25,9 @@ _MAX_SEPARATE_WIDTH = 4
 _MIN_SEPARATE_SCORE = 12.0
 #: Features that overlap in the spectrum are found in successive rounds. This bounds the time.
 _MAX_ROUND_COUNT = 8
+#: A feature hides only weaker ones, and noise hides many below this z-score in any case. A round
+#: without a stronger feature is therefore the last.
+_MIN_RELIABLE_SCORE = 7.0
 #: The prior of a band is the weakest that keeps this fraction of its patch, and so the least noise.
 _RETAINED_FRACTION = 0.9
 #: The strongest prior, as a multiple of the amplitude of one channel. It already keeps more than a
@@ -146,6 +149,7 @@ def recover_bands(
         features, candidates = search.refine_candidates(candidates)
         if len(features.scores) == 0:
             break
+        is_last_round = features.scores.max() < _MIN_RELIABLE_SCORE
         starts, stops = features.intervals.unbind(1)
         indicators = (channels >= starts[:, None]) & (channels < stops[:, None])
         is_line = (stops - starts <= _MAX_SEPARATE_WIDTH) & (features.scores >= _MIN_SEPARATE_SCORE)
@@ -161,4 +165,6 @@ def recover_bands(
         images, noise_std = _reconstruct_rows(rows, features.patches, amplitudes, cube, cache)
         residual.addmm_(spectra, cache.operator.measure(images) * cube.pattern_weights, alpha=-1)
         bands.append(Bands(cube.channel_std * spectra, images, noise_std))
+        if is_last_round:
+            break
     return bands, is_separate
