@@ -5,6 +5,7 @@ import json
 
 import numpy as np
 import scipy.io
+import scipy.signal
 
 import spyrit_deepem as em
 
@@ -101,3 +102,17 @@ def write_onepix(directory, spectra, method, labels=ONEPIX_HADAMARD_LABELS, vers
         parameters_path = directory / f"raw_acquisition_parameters_{date}.txt"
         parameters_path.write_text(f"Imaging method: {method}\n")
     return directory
+
+
+def simulate_trace(readings, period, start=0.0, time_constant=0.0, duty=1.0, noise=0.0, tail=0):
+    """Sample a first-order detector; the light is off before `start` and in the last `tail`."""
+    oversampling = 16
+    sample_count = round(start + len(readings) * period + tail)
+    times = ((np.arange(sample_count * oversampling) + 0.5) / oversampling - start) / period
+    is_lit = (times >= 0) & (times < len(readings)) & (times % 1 < duty)
+    light = is_lit * readings[times.astype(int).clip(0, len(readings) - 1)]
+    decay = np.exp(-1 / (oversampling * time_constant)) if time_constant else 0
+    samples = scipy.signal.lfilter([1 - decay], [1, -decay], light)[
+        oversampling // 2 :: oversampling
+    ]
+    return samples + np.random.default_rng(0).normal(0, noise, sample_count)

@@ -28,8 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         required=True,
-        help="the 8-bit frames: NAME.tif, NAME.npy, or NAME.png for one numbered file per frame. "
-        "The index file is NAME_indices.txt",
+        help="the frames: NAME.tif or NAME.npy, or NAME.png or NAME.bmp for one numbered file per "
+        "frame. The index file is NAME_indices.txt",
     )
     parser.add_argument(
         "--display",
@@ -37,12 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="HEIGHTxWIDTH",
         help="the resolution on which the patterns are enlarged and centred (default: their size)",
     )
+    parser.add_argument("--dither", action="store_true", help="reduce fringes to 1 bit, for a DMD")
     add_overwrite(parser)
     add_generated_pattern_arguments(parser)
 
 
 def run_command(options: argparse.Namespace) -> None:
     """Write the frames and the index file."""
+    from spyrit_deepem import FourierPatterns, HadamardPatterns
     from spyrit_deepem.io.frames import (
         Placement,
         count_frames,
@@ -54,8 +56,8 @@ def run_command(options: argparse.Namespace) -> None:
     from spyrit_deepem.utils.files import write_atomically
 
     sequence = generate_patterns(options)
-    patterns = sequence.patterns.walsh_basis or sequence.patterns.fourier_basis
-    if patterns is None:
+    patterns = sequence.patterns
+    if not isinstance(patterns, HadamardPatterns | FourierPatterns):
         raise ValueError(f"--patterns must be hadamard or fourier, got {options.patterns!r}")
     display = patterns.shape if options.display is None else options.display
     display_shape = (display, display) if isinstance(display, int) else display
@@ -69,7 +71,7 @@ def run_command(options: argparse.Namespace) -> None:
     with write_atomically(index_path, options.overwrite) as temporary_path:
         write_order(patterns, temporary_path)
         frames_path = temporary_path.with_name(options.output.name)
-        write_frames(patterns, sequence.layout, placement, frames_path)
+        write_frames(patterns, sequence.layout, placement, frames_path, options.dither)
     # Frames of an earlier, longer sequence would be displayed after the new ones.
     for path in stale_paths:
         path.unlink()

@@ -2,18 +2,30 @@
 
 import argparse
 import re
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from spyrit_deepem.acquisition.scan import Acquisition
-    from spyrit_deepem.io.scans.options import PatternSequence
+    from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 
 #: The keys of ``acquisition.layouts.LAYOUTS``, which cannot be imported without torch.
 LAYOUT_NAMES = ("pairs", "blocks", "differences", "single")
 DEFAULT_SIDE = 64
 #: Generated scans have one pattern in four by default: M=1024 at 64×64.
 _DEFAULT_COMPRESSION_RATIO = 4
+#: The value's name and the help of the options that select data within a file.
+_SELECTION_OPTIONS = {
+    "--variable": ("NAME", "the readings in a .mat or .npz file (default: the one that fits)"),
+    "--patterns-variable": ("NAME", "the patterns in a .mat or .npz file (default: the largest)"),
+    "--dtype": ("TYPE", "the sample type of a raw binary file, such as float64 or int16"),
+    "--columns": ("A,B,...", "the table columns with the readings, by name or by number from 0"),
+    "--pattern-column": ("COLUMN", "the position of each row's pattern in --order"),
+    "--polarity-column": ("COLUMN", "whether each row is positive or negative, or its phase"),
+    "--channel-column": ("COLUMN", "the detector or the wavelength of each row"),
+    "--monitor-column": ("COLUMN", "a reference detector, by which the readings are divided"),
+}
 ORDERS_HELP = """\
 orders of Hadamard patterns (--order)::
 
@@ -42,6 +54,10 @@ def parse_size_argument(text: str) -> int | tuple[int, int]:
     return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
 
 
+def _parse_sample_count(text: str) -> float | str:
+    return float(text) if re.fullmatch(r"\d+\.?\d*", text) else text.lower()
+
+
 def add_overwrite(parser: argparse.ArgumentParser) -> None:
     """Declare ``--overwrite``."""
     parser.add_argument("--overwrite", action="store_true", help="replace an existing output")
@@ -67,10 +83,14 @@ def _add_pattern_arguments(
     add_argument(
         "--patterns",
         metavar="KIND_OR_FILE",
-        help="hadamard (default), fourier, or a stack of patterns (.tif, .npy, .npz or .mat)",
+        help="hadamard (default), fourier, raster, or a stack of patterns (.tif, .npy, .npz or .mat)",
     )
     add_argument(
-        "--phases", type=int, metavar="P", help="the phases of each Fourier frequency (default: 4)"
+        "--phases",
+        dest="phase_count",
+        type=int,
+        metavar="P",
+        help="the phases of each Fourier frequency (default: 4)",
     )
 
 
@@ -88,12 +108,10 @@ def add_scan_arguments(parser: argparse.ArgumentParser) -> None:
     )
     _add_pattern_arguments(parser, "patterns of raw counts", description, "as the file has")
     add_argument = parser.add_argument_group("reading a scan").add_argument
-    add_argument(
-        "--columns",
-        metavar="A,B,...",
-        help="the table columns with the readings, by name or by number from 0; "
-        "two are the positive and the negative readings",
-    )
+    for name, (metavar, text) in _SELECTION_OPTIONS.items():
+        add_argument(name, metavar=metavar, help=text)
+    text = "the samples of each pattern in a trace, such as 55 or 10.37, or auto"
+    add_argument("--samples-per-pattern", type=_parse_sample_count, metavar="N", help=text)
     add_argument(
         "--wavelengths", type=Path, metavar="FILE", help="the wavelength of each channel, in nm"
     )
@@ -107,36 +125,26 @@ def add_scan_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def collect_read_options(options: argparse.Namespace) -> "ReadOptions":
+    """Collect those arguments of :func:`read` that a command has."""
+    from spyrit_deepem.io.scans.options import ReadOptions
+
+    names = [field.name for field in fields(ReadOptions) if field.name in options]
+    return ReadOptions(**{name: getattr(options, name) for name in names})
+
+
 def read_scan(path: Path, options: argparse.Namespace) -> "Acquisition":
     """Read the scan at ``path`` with the arguments of :func:`add_scan_arguments`."""
     from spyrit_deepem.io.scans.reading import read
 
-    return read(
-        path,
-        size=options.size,
-        order=options.order,
-        count=options.count,
-        layout=options.layout,
-        patterns=options.patterns,
-        phase_count=options.phases,
-        columns=options.columns,
-        wavelengths=options.wavelengths,
-        frames=options.frames,
-        rgb=options.rgb,
-        calibration=options.calibration,
-        saturation=options.saturation,
-    )
+    return read(path, calibration=options.calibration, **vars(collect_read_options(options)))
 
 
 def generate_patterns(options: argparse.Namespace) -> "PatternSequence":
     """Build the patterns for the arguments of :func:`add_generated_pattern_arguments`."""
-    from dataclasses import replace
+    from spyrit_deepem.io.scans.options import build_pattern_sequence, count_groups
 
-    from spyrit_deepem.io.scans.options import PatternOptions, build_pattern_sequence, count_groups
-
-    pattern_options = PatternOptions(
-        options.size, options.order, options.count, options.layout, options.patterns, options.phases
-    )
+    pattern_options = collect_read_options(options)
     if pattern_options.basis_name is None:
         return build_pattern_sequence(pattern_options)
     if pattern_options.size is None:

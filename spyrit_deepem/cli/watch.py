@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from spyrit_deepem.cli.messages import report_result
-from spyrit_deepem.cli.scans import describe_scan, read_scan
+from spyrit_deepem.cli.scans import collect_read_options, describe_scan, read_scan
 
 if TYPE_CHECKING:
     from spyrit_deepem.acquisition.scan import Acquisition
@@ -72,14 +72,11 @@ def _read_terminated_rows(path: Path, options: argparse.Namespace) -> "Acquisiti
 
 def _count_planned_patterns(options: argparse.Namespace) -> int:
     """Return the patterns of a complete pass; 0 if only the file records them."""
-    from spyrit_deepem.io.scans.options import PatternOptions, build_pattern_sequence
+    from spyrit_deepem.io.scans.options import build_pattern_sequence
 
     if options.size is None and options.patterns is None:
         return 0
-    pattern_options = PatternOptions(
-        options.size, options.order, options.count, options.layout, options.patterns, options.phases
-    )
-    return build_pattern_sequence(pattern_options).patterns.count
+    return build_pattern_sequence(collect_read_options(options)).patterns.count
 
 
 def _select_frames(scan: "Acquisition", frames: slice | int) -> "Acquisition":

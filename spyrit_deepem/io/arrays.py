@@ -2,6 +2,7 @@
 
 import math
 import zipfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -66,6 +67,12 @@ def convert_to_array(values: RealArray, name: str) -> Array:
     return array
 
 
+def pad_with_nan(values: Array, length: int) -> Array:
+    """Extend the last axis to ``length`` with NaN; without a copy if it has that length."""
+    padding = np.full((*values.shape[:-1], length - values.shape[-1]), np.nan, np.float32)
+    return np.concatenate([values, padding], -1) if padding.size else values
+
+
 def _read_npy(file: IO[bytes], byte_count: int) -> Array:
     if npy_format.read_magic(file) == (1, 0):
         shape, _, dtype = npy_format.read_array_header_1_0(file)
@@ -90,13 +97,6 @@ def _read_hdf5_dataset(dataset: "h5py.Dataset") -> Array:
     return dataset[()].T
 
 
-def _read_mat_variable(path: Path, name: str, shape: Sequence[int]) -> Array:
-    from scipy.io import loadmat
-
-    check_array_size(shape, name)
-    return loadmat(path, variable_names=[name])[name]
-
-
 @contextmanager
 def _open_npy(path: Path) -> Iterator[Loaders]:
     with path.open("rb") as file:
@@ -116,11 +116,12 @@ def _open_npz(path: Path) -> Iterator[Loaders]:
 def _open_mat(path: Path) -> Iterator[Loaders]:
     # These imports are slow, and only MATLAB files need them.
     import h5py
-    from scipy.io import whosmat
+    from scipy.io import loadmat
 
     if not h5py.is_hdf5(path):
-        variables = whosmat(str(path))
-        yield {name: partial(_read_mat_variable, path, name, shape) for name, shape, _ in variables}
+        # Unlike loadmat, whosmat raises for a file that contains an object.
+        variables = loadmat(path)
+        yield {name: partial(variables.get, name) for name in variables if name[:2] != "__"}
         return
     with h5py.File(path) as file:
         yield {
@@ -150,7 +151,9 @@ def open_arrays(path: PathLike) -> Iterator[Loaders]:
         raise ValueError(f"{path} is empty")
     try:
         with _OPENERS[suffix](path) as loaders:
-            yield {name.lower(): load for name, load in loaders.items()}
+            # MATLAB distinguishes y from Y, so such names keep their case.
+            counts = Counter(map(str.lower, loaders))
+            yield {n.lower() if counts[n.lower()] == 1 else n: loaders[n] for n in loaders}
     except MemoryError:
         raise
     except Exception as error:
@@ -181,6 +184,48 @@ def select_array(loaders: Loaders, names: Sequence[str], ignore: Sequence[str] =
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
         raise ValueError(f"{candidates[0]!r} has dtype {array.dtype}; expected real numbers")
     return array
+
+
+def _load_real_array(load: Callable[[], Array]) -> Array | None:
+    try:
+        array = load()
+    except ValueError:
+        # NumPy raises for a pickled object.
+        return None
+    return array if isinstance(array, np.ndarray) and array.dtype.kind in "biuf" else None
+
+
+def select_variable(
+    loaders: Loaders,
+    names: Sequence[str],
+    choice: tuple[str, str | None],
+    rank_array: Callable[[Array], int],
+) -> Array:
+    """Load the chosen variable, or the first of ``names``, or the one that fits best.
+
+    Args:
+        loaders: The variables of an open file; those that are not real numbers are skipped.
+        names: The expected lower-case names, by decreasing priority.
+        choice: The name of the option that selects a variable, and its value.
+        rank_array: How well an array fits its purpose.
+
+    Raises:
+        ValueError: If the chosen variable does not exist, or several have the highest rank.
+    """
+    option, variable = choice
+    names = names if variable is None else (variable, variable.lower())
+    if set(names) & set(loaders) or (variable is None and len(loaders) == 1):
+        return select_array(loaders, names)
+    loaded = {name: _load_real_array(load) for name, load in loaders.items()}
+    arrays = {name: array for name, array in loaded.items() if array is not None}
+    ranks = [rank_array(array) for array in arrays.values()]
+    if variable is None and ranks.count(max(ranks, default=0)) == 1:
+        return list(arrays.values())[np.argmax(ranks)]
+    shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+    raise ValueError(
+        f"{option} (--{option.replace('_', '-')}) is {variable!r}; "
+        f"expected one of the numeric variables: {shapes or 'none'}"
+    )
 
 
 def read_array(path: PathLike, names: Sequence[str]) -> Array:

@@ -20,7 +20,8 @@ from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.transforms import Shape
 
 TIFF_SUFFIXES = (".tif", ".tiff")
-_FRAME_SUFFIXES = (*TIFF_SUFFIXES, ".npy", ".png")
+_NUMBERED_SUFFIXES = (".png", ".bmp")
+_FRAME_SUFFIXES = (*TIFF_SUFFIXES, ".npy", *_NUMBERED_SUFFIXES)
 #: The maximum number of pixels in all frames together: 64 GiB before compression.
 _MAX_EXPORT_PIXELS = 2**36
 #: Twice the width of an 8K display; one frame is then at most 256 MiB.
@@ -58,10 +59,11 @@ class Placement:
         left = (self.display_shape[1] - width) // 2
         return slice(top, top + height), slice(left, left + width)
 
-    def enlarge_pattern(self, pattern: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """Convert a pattern to a frame of the display."""
+    def enlarge_pattern(self, pattern: NDArray[np.uint8], dither: bool) -> NDArray[np.uint8]:
+        """Convert a pattern to a frame of the display; ``dither`` diffuses it to 0 and 255."""
         frame = np.zeros(self.display_shape, np.uint8)
-        frame[self.region] = pattern.repeat(self.zoom, 1).repeat(self.zoom, 0)
+        picture = Image.fromarray(pattern.repeat(self.zoom, 1).repeat(self.zoom, 0))
+        frame[self.region] = picture.convert("1").convert("L") if dither else picture
         return frame
 
     def reduce_frame(self, frame: Array) -> Array:
@@ -155,18 +157,18 @@ def list_frame_files(path: Path, frame_count: int) -> list[Path]:
     Raises:
         ValueError: If ``path`` has an unsupported extension.
     """
-    if resolve_suffix(path, _FRAME_SUFFIXES) != ".png":
+    if resolve_suffix(path, _FRAME_SUFFIXES) not in _NUMBERED_SUFFIXES:
         return [path]
     digit_count = len(str(frame_count - 1))
     return [_get_frame_path(path, index, digit_count) for index in range(frame_count)]
 
 
 def find_numbered_frames(path: Path) -> list[Path]:
-    """Find the PNG files that an earlier :func:`write_frames` wrote for ``path``.
+    """Find the numbered files that an earlier :func:`write_frames` wrote for ``path``.
 
     Only consecutive numbers from 0 are frames, so a file such as ``NAME_2027.png`` is not listed.
     """
-    if path.suffix.lower() != ".png":
+    if path.suffix.lower() not in _NUMBERED_SUFFIXES:
         return []
     frame_paths: list[Path] = []
     max_digit_count = len(str(_MAX_EXPORT_PIXELS))
@@ -177,23 +179,33 @@ def find_numbered_frames(path: Path) -> list[Path]:
 
 
 def write_frames(
-    patterns: HadamardPatterns | FourierPatterns, layout: str, placement: Placement, path: Path
+    patterns: HadamardPatterns | FourierPatterns,
+    layout: str,
+    placement: Placement,
+    path: Path,
+    dither: bool,
 ) -> None:
-    """Write the 8-bit frames of one pass, with only one frame in memory at a time.
+    """Write the frames of one pass, with only one frame in memory at a time.
 
     Args:
         patterns: The patterns.
         layout: The canonical name of the layout, which determines the sequence of the frames.
         placement: The position of the patterns on the display.
-        path: A TIFF or ``.npy`` file, or a ``.png`` name to which frame numbers are appended.
+        path: A TIFF or ``.npy`` file, or a ``.png`` or ``.bmp`` name to which frame numbers are
+            appended. BMP files have 1 bit per pixel if the frames are binary, and else 24.
+        dither: Whether to reduce grey levels to black and white by Floyd-Steinberg dithering.
     """
     frame_count = count_frames(patterns, layout, placement)
     shape = (frame_count, *placement.display_shape)
     frame_paths = list_frame_files(path, frame_count)
-    frames = map(placement.enlarge_pattern, _render_patterns(patterns, layout))
-    if path.suffix.lower() == ".png":
+    frames = (
+        placement.enlarge_pattern(item, dither) for item in _render_patterns(patterns, layout)
+    )
+    if path.suffix.lower() in _NUMBERED_SUFFIXES:
+        bmp_mode = "1" if dither or patterns.fourier_basis is None else "RGB"
+        mode = bmp_mode if path.suffix.lower() == ".bmp" else "L"
         for frame_path, frame in zip(frame_paths, frames, strict=True):
-            Image.fromarray(frame).save(frame_path, compress_level=1)
+            Image.fromarray(frame).convert(mode).save(frame_path, compress_level=1)
     elif path.suffix.lower() == ".npy":
         with path.open("wb") as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": shape}

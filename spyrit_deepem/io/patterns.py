@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
-from spyrit_deepem.io.arrays import Array, convert_to_array, read_array
+from spyrit_deepem.io.arrays import Array, convert_to_array, open_arrays, select_variable
 from spyrit_deepem.io.frames import TIFF_SUFFIXES, Placement
 from spyrit_deepem.operators.matrix import MatrixPatterns, check_matrix_size
 from spyrit_deepem.operators.sizes import parse_size
@@ -17,14 +18,18 @@ from spyrit_deepem.operators.transforms import Shape
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.tensors import RealArray
 
+#: The text that starts a MAT-file names its platform, for which SciPy writes ``os.name``.
+_MAT_HEADER_LENGTH = 116
+_SCIPY_PLATFORM = re.compile(rb"Platform: (posix|nt)\b")
+
 
 def _arrange_stack(array: Array, shape: Shape | None, is_matlab: bool) -> Array:
-    """Convert ``(M, h, w)``, ``(h, w, M)`` or ``(M, N)`` to ``(M, h, w)``."""
-    if array.ndim == 2:
-        side = math.isqrt(array.shape[1])
+    """Convert ``(M, h, w)``, ``(h, w, M)``, ``(M, N)`` or ``(N, M)`` to ``(M, h, w)``."""
+    for rows in (array, array.T) if array.ndim == 2 else ():
+        side = math.isqrt(rows.shape[1])
         height, width = shape or (side, side)
-        if height * width == array.shape[1]:
-            return array.reshape(-1, height, width)
+        if height * width == rows.shape[1]:
+            return rows.reshape((-1, height, width), order="F" if is_matlab else "C")
     if array.ndim != 3 or array.size == 0:
         raise ValueError(
             f"patterns has shape {array.shape}; expected (M, h, w), (h, w, M), or (M, h·w) with "
@@ -52,20 +57,29 @@ def _read_tiff_pages(path: Path) -> Iterator[Array]:
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def _read_frames(source: PathLike | RealArray, shape: Shape | None) -> Iterator[Array]:
+def _read_frames(
+    source: PathLike | RealArray, shape: Shape | None, variable: str | None
+) -> Iterator[Array]:
     if not isinstance(source, str | os.PathLike):
         array = convert_to_array(source, "patterns")
         return iter(_arrange_stack(array, shape, is_matlab=False))
     path = Path(source).expanduser()
     if path.suffix.lower() in TIFF_SUFFIXES:
         return _read_tiff_pages(path)
-    array = read_array(path, ("patterns",))
-    is_matlab = path.suffix.lower() == ".mat"
+    with open_arrays(path) as loaders:
+        # A stack is by far the largest variable, unless there are several.
+        choice = ("patterns_variable", variable)
+        array = select_variable(loaders, ("patterns",), choice, lambda stack: stack.size)
+    with path.open("rb") as file:
+        header = file.read(_MAT_HEADER_LENGTH)
+    is_mat_file = path.suffix.lower() == ".mat"
+    # MATLAB flattens an image by columns, but a file of SciPy has NumPy's convention.
+    is_matlab = is_mat_file and not (array.ndim == 2 and _SCIPY_PLATFORM.search(header))
     return iter(_arrange_stack(array, shape, is_matlab))
 
 
 def read_pattern_stack(
-    source: PathLike | RealArray, size: int | Shape | None, count: int | None
+    source: PathLike | RealArray, size: int | Shape | None, count: int | None, variable: str | None
 ) -> NDArray[np.float64]:
     """Read patterns as ``(M, h, w)``; non-negative integer ones are scaled to a maximum of 1.
 
@@ -73,6 +87,7 @@ def read_pattern_stack(
         source: An array, or a TIFF, ``.npy``, ``.npz`` or ``.mat`` file.
         size: The image size. Larger frames are reduced to it; see :class:`Placement`.
         count: The number of leading patterns to read; by default, all.
+        variable: The name of the stack in a file of several arrays.
 
     Returns:
         The patterns.
@@ -84,7 +99,7 @@ def read_pattern_stack(
     shape = None if size is None else parse_size(size)
     patterns: list[Array] = []
     is_integer = True
-    for frame in _read_frames(source, shape):
+    for frame in _read_frames(source, shape, variable):
         if frame.ndim != 2:
             raise ValueError(f"a pattern has shape {frame.shape}; expected greyscale (h, w)")
         is_integer &= frame.dtype.kind in "iu"

@@ -88,3 +88,23 @@ def test_invalid_export_writes_nothing(capsys, options, message):
     assert run_command(f"patterns {options}") == 1
     assert message in capsys.readouterr().err
     assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("hadamard", "1"), ("fourier", "RGB")])
+def test_bmp_frames_have_one_bit_if_they_are_binary(kind, mode):
+    for name in ("p.bmp", "p.npy"):
+        assert run_command(f"patterns --patterns {kind} --size 8 -M 2 --overwrite -o {name}") == 0
+    pictures = [Image.open(path) for path in sorted(Path().glob("*.bmp"))]
+    assert {picture.mode for picture in pictures} == {mode}
+    assert np.array_equal([picture.convert("L") for picture in pictures], np.load("p.npy"))
+
+
+def test_dithered_fringes_are_binary_and_keep_the_grey_levels():
+    command = "patterns --patterns fourier --size 8 -M 4 --display 128x160"
+    assert run_command(f"{command} -o grey.npy") == 0
+    assert run_command(f"{command} --dither -o binary.npy") == 0
+    frames = np.load("binary.npy")
+    assert np.unique(frames).tolist() == [0, 255]
+    errors = (frames - np.load("grey.npy").astype(float)).reshape(-1, 8, 16, 10, 16).mean((2, 4))
+    assert np.abs(errors).max() < 10
+    assert not frames[:, :, :16].any()

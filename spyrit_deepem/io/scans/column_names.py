@@ -1,7 +1,12 @@
 """The meaning of the names in a table's header."""
 
 import re
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+
+import numpy as np
+
+from spyrit_deepem.io.arrays import Array
 
 #: Numbers without a unit are wavelengths in nm within this range: ultraviolet to thermal infrared.
 WAVELENGTH_RANGE = (100, 20_000)
@@ -22,18 +27,22 @@ class Role(Enum):
     WAVELENGTH = auto()
     PATTERN_INDEX = auto()
     TIME = auto()
+    STATISTIC = auto()
     UNKNOWN = auto()
 
 
+#: The roles of the columns that label the rows.
+AXIS_ROLES = (Role.TIME, Role.PATTERN_INDEX, Role.WAVELENGTH)
 #: The first expression that matches a normalised name determines its role.
 _ROLE_EXPRESSIONS = {
+    Role.STATISTIC: r".*\b(std|stdev|sd|sem|min|max|var|variance|err|error)\b.*",
     Role.POSITIVE: r".*(\b(h?pos(itive)?|plus)(\b|\d)|\+).*|on",
     Role.NEGATIVE: r".*(\b(h?neg(ative)?|minus)(\b|\d)|[-−]\)?$).*|off",
     Role.RED: r".*\bred\b.*|r",
     Role.GREEN: r".*\bgreen\b.*|g",
     Role.BLUE: r".*\bblue\b.*|b",
     Role.WAVELENGTH: r"(wavelengths?|lambda|λ|wl)( [nuµμ]m)?|nm",
-    Role.PATTERN_INDEX: r"((pattern|mask) ?)(index|idx|id|number|no|nr)?|index|idx",
+    Role.PATTERN_INDEX: r"((pattern|mask) ?)(index|idx|id|number|no|nr)?|index|idx|(\w+ )?row",
     Role.TIME: r"(\w+ )?(time|timestamp|date|datetime)( [a-zµμ]+)?|frame|repeat|unnamed: \d+",
 }
 
@@ -59,6 +68,17 @@ def parse_wavelength(name: str) -> float | None:
         return None
     number = float(name.replace(",", "."))
     return number if WAVELENGTH_RANGE[0] <= number <= WAVELENGTH_RANGE[1] else None
+
+
+def parse_wavelengths(names: Iterable[str]) -> Array | None:
+    """Parse names to nm; None unless all of them are wavelengths."""
+    wavelengths = [parse_wavelength(name) for name in names]
+    return None if None in wavelengths else np.array(wavelengths)
+
+
+def count_known_names(names: Sequence[str]) -> int:
+    """Count the names that have a role or are wavelengths."""
+    return sum(classify_column(n) != Role.UNKNOWN or bool(parse_wavelength(n)) for n in names)
 
 
 def parse_nanometres_per_unit(name: str) -> int:

@@ -1,248 +1,178 @@
-"""Selection of the readings among the named columns of a table."""
+"""Selection and arrangement of the readings among the columns of a table."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 
 from spyrit_deepem.io.arrays import Array
-from spyrit_deepem.io.scans.arrangements import Arrangement, arrange_groups
+from spyrit_deepem.io.scans.arrangements import Arrangement, arrange_rows, list_arrangements
 from spyrit_deepem.io.scans.column_names import (
     Role,
     classify_column,
     parse_nanometres_per_unit,
-    parse_wavelength,
+    parse_wavelengths,
 )
-from spyrit_deepem.io.scans.options import PatternSequence
+from spyrit_deepem.io.scans.constant_pattern import compute_contrast, has_constant_pattern
+from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 from spyrit_deepem.io.scans.table import Table
 
-_COLOUR_ROLES = (Role.RED, Role.GREEN, Role.BLUE)
-#: A spectrometer's table has too many names for a one-line message.
-_MAX_LISTED_LABELS = 8
+LOG_OPTIONS = ("pattern_column", "polarity_column", "channel_column", "monitor_column")
+_ADVICE = "select the readings with columns (--columns)"
+#: A table with more unnamed columns is a spectrometer's, in which dark channels are normal.
+_MAX_CHECKED_COLUMNS = 4
+#: Below this contrast, a channel lacks the constant pattern even if it is dim and noisy.
+_LOW_CONTRAST = 0.3
+#: The medians of positive and negative readings differ by less than this fraction of the range.
+_MAX_MEDIAN_DIFFERENCE = 0.25
 
 
-@dataclass(frozen=True)
-class Columns:
-    """Columns of a file, with one name each; the names are empty if there is no header."""
-
-    values: Array
-    names: list[str]
-
-    def select_indices(self, indices: Sequence[int]) -> "Columns":
-        """Return the columns at ``indices``, in that order."""
-        names = [self.names[index] for index in indices]
-        return Columns(self.values[:, list(indices)], names)
-
-    def find_role_indices(self, *roles: Role) -> list[int]:
-        """Return the indices of the columns whose names have one of ``roles``."""
-        return [index for index, name in enumerate(self.names) if classify_column(name) in roles]
-
-    @property
-    def has_unrelated_names(self) -> bool:
-        """Whether the names differ by more than a number, unlike ``ch1`` and ``ch2``."""
-        stems = {re.sub(r"[\d.]+", "", name.lower()) for name in self.names if name}
-        return len(stems) > 1
-
-    def format_labels(self) -> str:
-        """List the names, or else the numbers, that ``--columns`` accepts."""
-        listed_names = self.names[:_MAX_LISTED_LABELS]
-        labels = [repr(name or str(index)) for index, name in enumerate(listed_names)]
-        if len(self.names) > _MAX_LISTED_LABELS:
-            labels.append("...")
-        return ", ".join(labels)
-
-
-def resolve_blank_rows(table: Table, sequence: PatternSequence) -> Columns:
-    """Decide by the number of patterns whether blank rows are spacing or missing readings.
-
-    Args:
-        table: The file's contents.
-        sequence: The displayed patterns.
-
-    Returns:
-        The columns, without the blank rows or with NaN in them.
-
-    Raises:
-        ValueError: If neither row count is a multiple of the number of patterns.
-    """
-    if not table.blank_rows:
-        return Columns(table.values, table.names)
-    for values in (table.drop_blank_rows(), table.values):
-        if len(values) % sequence.patterns.count == 0:
-            return Columns(values, table.names)
-    raise ValueError(
-        f"line {min(table.blank_rows.values())} is blank, and may be spacing or missing readings; "
-        "specify count (--count), delete the line, or write nan in its cells"
-    )
-
-
-def select_specified_columns(columns: Columns, labels: Sequence[str | int]) -> Columns:
-    """Select the columns that the user lists.
-
-    Args:
-        columns: All columns.
-        labels: Names, which are matched ignoring case, or numbers from 0.
-
-    Returns:
-        The columns, in the order of ``labels``.
-
-    Raises:
-        ValueError: If ``labels`` is empty, or a label is unknown, ambiguous or repeated.
-    """
-    names = [name.casefold() for name in columns.names]
-    indices = []
-    for label in labels:
-        text = str(label).strip().casefold()
-        if isinstance(label, str) and text and names.count(text) == 1:
-            indices.append(names.index(text))
-        elif text.isdecimal() and int(text) < len(names):
-            indices.append(int(text))
-        else:
-            raise ValueError(
-                f"columns (--columns) has {label!r}; expected a unique name among "
-                f"{columns.format_labels()}, or a number from 0 to {len(names) - 1}"
-            )
-    if not indices or len(set(indices)) < len(indices):
-        raise ValueError(f"columns (--columns) must list distinct columns, got {list(labels)}")
-    return columns.select_indices(indices)
-
-
-def _check_pattern_indices(values: Array, name: str, sequence: PatternSequence) -> None:
+def _check_pattern_indices(table: Table, column: int, sequence: PatternSequence) -> None:
     """Check that a column of indices is a counter, or agrees with the specified order."""
     walsh = sequence.patterns.walsh_basis
-    values = values[np.isfinite(values)]
-    if walsh is None or values.size == 0:
-        return
     # Both readings of a pair may have their own row, and a repeat lists the patterns again.
-    _, first_rows = np.unique(values, return_index=True)
-    listed_indices = values[np.sort(first_rows)]
-    expected_indices = walsh.indices.numpy()[: len(listed_indices)]
-    is_counter = (np.diff(listed_indices) > 0).all()
+    values = table.parse_columns([column])
+    indices = np.array(list(dict.fromkeys(values[np.isfinite(values)].tolist())))
+    if (np.diff(indices) > 0).all():
+        return
+    expected = np.empty(0) if walsh is None else walsh.indices.numpy()[: len(indices)]
     # The file's indices may count from 1.
-    listed_offsets = listed_indices - listed_indices.min()
-    expected_offsets = expected_indices - expected_indices.min()
-    if not is_counter and not np.array_equal(listed_offsets, expected_offsets):
+    if len(expected) < len(indices) or np.ptp(indices - expected) != 0:
         raise ValueError(
-            f"column {name!r} does not match the order of {sequence.patterns!r}; pass its "
-            "indices as order (--order), or select the readings with columns (--columns)"
+            f"column {table.names[column]!r} does not match the order (--order) of "
+            f"{sequence.patterns!r}; pass it as pattern_column (--pattern-column), or {_ADVICE}"
         )
 
 
-def drop_axis_columns(columns: Columns, sequence: PatternSequence) -> Columns:
-    """Drop the columns that are named as times or indices.
-
-    Args:
-        columns: All columns.
-        sequence: The displayed patterns.
-
-    Returns:
-        The other columns.
+def select_columns(table: Table, sequence: PatternSequence, options: ReadOptions) -> list[int]:
+    """List the user's ``columns``, or else the numeric ones that have no other purpose.
 
     Raises:
-        ValueError: If no column remains, or a column of indices contradicts ``sequence``.
+        ValueError: If there is no such column, or a column of indices contradicts ``sequence``.
     """
-    for index in columns.find_role_indices(Role.PATTERN_INDEX):
-        _check_pattern_indices(columns.values[:, index], columns.names[index], sequence)
-    dropped_indices = columns.find_role_indices(Role.TIME, Role.PATTERN_INDEX)
-    kept_indices = [index for index in range(len(columns.names)) if index not in dropped_indices]
-    if not kept_indices:
-        raise ValueError(
-            f"the columns {columns.format_labels()} are named as times or indices; "
-            "select the readings with columns (--columns)"
-        )
-    return columns.select_indices(kept_indices) if dropped_indices else columns
+    if options.columns is not None:
+        labels = options.columns.split(",") if isinstance(options.columns, str) else options.columns
+        indices = [table.find_column(label, "columns") for label in labels]
+        if not indices or len(set(indices)) < len(indices):
+            raise ValueError(f"columns (--columns) must list distinct columns, got {list(labels)}")
+        return indices
+    log_labels = {name: getattr(options, name) for name in LOG_OPTIONS}
+    keys = [
+        table.find_column(label, name) for name, label in log_labels.items() if label is not None
+    ]
+    roles = {i: classify_column(table.names[i]) for i in table.numeric_columns if i not in keys}
+    for index, role in roles.items():
+        if role == Role.PATTERN_INDEX and options.pattern_column is None:
+            _check_pattern_indices(table, index, sequence)
+    # pandas writes its index as an unnamed first column; beside numbered ones, it may be wavelengths.
+    is_numbered = table.names[1:2] == ["0"] and table.cells[0, 0] not in ("0", "1")
+    if len(roles) > 1 and not table.names[0] and all(table.names[1:]) and not is_numbered:
+        roles.pop(0, None)
+    ignored_roles = (Role.TIME, Role.PATTERN_INDEX, Role.STATISTIC)
+    indices = [index for index, role in roles.items() if role not in ignored_roles]
+    if not indices:
+        column_labels = table.format_labels(table.numeric_columns)
+        raise ValueError(f"the columns {column_labels} are named as times or indices; {_ADVICE}")
+    return indices
 
 
-def _parse_wavelengths(names: Sequence[str]) -> Array | None:
-    wavelengths = [parse_wavelength(name) for name in names]
-    return None if None in wavelengths else np.array(wavelengths)
+def _find_role(names: Sequence[str], role: Role) -> list[int]:
+    return [index for index, name in enumerate(names) if classify_column(name) == role]
 
 
-def _arrange_halves(columns: Columns, sequence: PatternSequence) -> Arrangement | None:
+def _arrange_halves(
+    values: Array, names: list[str], sequence: PatternSequence
+) -> Arrangement | None:
     """Interleave the columns that are named positive and negative; None if there are none."""
-    positive_columns = columns.select_indices(columns.find_role_indices(Role.POSITIVE))
-    negative_columns = columns.select_indices(columns.find_role_indices(Role.NEGATIVE))
-    positive_count = len(positive_columns.names)
-    negative_count = len(negative_columns.names)
-    is_balanced = positive_count == negative_count
-    if sequence.is_paired and not is_balanced:
-        raise ValueError(
-            f"the columns {columns.format_labels()} name {positive_count} positive and "
-            f"{negative_count} negative readings; specify layout (--layout single), or "
-            "select the readings with columns (--columns)"
-        )
-    if not positive_columns.names or not is_balanced:
+    positive, negative = _find_role(names, Role.POSITIVE), _find_role(names, Role.NEGATIVE)
+    is_balanced = len(positive) == len(negative)
+    if not (positive or negative) or not (is_balanced or sequence.is_paired):
         return None
-    if not sequence.is_paired:
+    if not (is_balanced and sequence.is_paired):
         raise ValueError(
-            f"the columns {columns.format_labels()} hold pairs, but layout (--layout) is "
-            f"{sequence.layout!r}; select one column with columns (--columns)"
+            f"the header names {len(positive)} positive and {len(negative)} negative columns, but "
+            f"layout is {sequence.layout!r}; {_ADVICE}, or specify --layout single or pairs"
         )
-    pairs = np.stack([positive_columns.values.T, negative_columns.values.T], -1)
-    counts = pairs.reshape(len(pairs), -1)
+    counts = np.stack([values.T[positive], values.T[negative]], -1).reshape(len(positive), -1)
+    wavelengths = parse_wavelengths([names[index] for index in positive])
+    sequence = replace(sequence, layout="pairs")
     if len(counts) == 1:
-        return Arrangement("named halves", counts[0], "pairs")
-    return Arrangement("named halves", counts, "pairs", _parse_wavelengths(positive_columns.names))
+        return Arrangement("named halves", counts[0], sequence, is_grouped=True)
+    return Arrangement("named halves", counts, sequence, wavelengths, is_grouped=True)
 
 
-def arrange_by_names(columns: Columns, sequence: PatternSequence) -> Arrangement | None:
-    """Arrange columns that are named as halves, colours or wavelengths.
-
-    Args:
-        columns: The columns, without times and indices.
-        sequence: The displayed patterns.
-
-    Returns:
-        The arrangement, or None if the names do not determine one.
+def arrange_by_names(
+    values: Array, names: list[str], sequence: PatternSequence
+) -> Arrangement | None:
+    """Arrange columns that are named as halves, colours or wavelengths; None for other names.
 
     Raises:
         ValueError: If the names contradict the layout, or a wavelength is repeated.
     """
-    layout = sequence.layout
-    if columns.find_role_indices(Role.WAVELENGTH) == [0] and len(columns.names) > 1:
-        wavelengths = columns.values[:, 0] * parse_nanometres_per_unit(columns.names[0])
+    if _find_role(names, Role.WAVELENGTH) == [0] and len(names) > 1:
+        wavelengths = values[:, 0] * parse_nanometres_per_unit(names[0])
         if np.unique(wavelengths).size < wavelengths.size:
             raise ValueError(
-                f"column {columns.names[0]!r} repeats a wavelength; expected one row per channel, "
-                "or select the readings with columns (--columns)"
+                f"column {names[0]!r} repeats a wavelength; expected one row per channel, or pass "
+                "it as channel_column (--channel-column)"
             )
-        return Arrangement("one row per channel", columns.values[:, 1:], layout, wavelengths)
-    halves = _arrange_halves(columns, sequence)
+        return Arrangement("one row per channel", values[:, 1:], sequence, wavelengths)
+    halves = _arrange_halves(values, names, sequence)
     if halves is not None:
         return halves
-    colours = [columns.find_role_indices(role) for role in _COLOUR_ROLES]
+    colours = [_find_role(names, role) for role in (Role.RED, Role.GREEN, Role.BLUE)]
     if all(len(indices) == 1 for indices in colours):
-        colour_indices = [indices[0] for indices in colours]
-        counts = columns.values[:, colour_indices].T
-        return Arrangement("named colours", counts, layout, is_rgb=True)
-    # An unnamed first column is the index that pandas writes.
-    first_index = 0 if columns.names[0] else 1
-    channel_indices = range(first_index, len(columns.names))
-    channels = columns.select_indices(channel_indices)
-    channel_wavelengths = _parse_wavelengths(channels.names)
-    if channel_wavelengths is None or channel_wavelengths.size == 0:
+        return Arrangement("named colours", values.T[np.ravel(colours)], sequence, is_rgb=True)
+    named_wavelengths = parse_wavelengths(names)
+    if named_wavelengths is None:
         return None
-    return Arrangement("one column per wavelength", channels.values.T, layout, channel_wavelengths)
+    return Arrangement("one column per wavelength", values.T, sequence, named_wavelengths)
 
 
-def arrange_specified_columns(
-    columns: Columns, sequence: PatternSequence, has_channels: bool
-) -> Arrangement:
-    """Arrange the columns that the user selected.
+def arrange_unnamed(
+    values: Array, names: list[str], sequence: PatternSequence, is_oriented: bool
+) -> list[Arrangement]:
+    """List the arrangements of columns in their given order; ``is_oriented`` if rows are time."""
+    if not is_oriented:
+        return list_arrangements(values, sequence)
+    wavelengths = parse_wavelengths(names)
+    if wavelengths is not None:
+        return [Arrangement("the selected columns", values.T, sequence, wavelengths)]
+    arrangements = arrange_rows(values, sequence, "column")
+    has_named_halves = _find_role(names, Role.POSITIVE) and _find_role(names, Role.NEGATIVE)
+    return arrangements[:1] if has_named_halves else arrangements
 
-    Args:
-        columns: The selected columns.
-        sequence: The displayed patterns.
-        has_channels: Whether the user specified wavelengths or RGB.
 
-    Returns:
-        One pair or set of phases if the columns can be that, or else one channel per column.
+def check_columns(table: Table, indices: list[int], arrangement: Arrangement) -> None:
+    """Check that all columns belong to the scan, if neither names nor options identify them.
+
+    Raises:
+        ValueError: If a column is evidently something else, such as a temperature.
     """
-    wavelengths = _parse_wavelengths(columns.names)
-    groups = arrange_groups(columns.values, sequence)
-    if groups is not None and wavelengths is None and not has_channels:
-        return groups
-    is_single = len(columns.names) == 1 and wavelengths is None
-    counts = columns.values[:, 0] if is_single else columns.values.T
-    return Arrangement("the selected columns", counts, sequence.layout, wavelengths)
+    sequence = arrangement.sequence
+    counts = arrangement.counts[..., : sequence.pass_length]
+    description = (sequence.patterns, sequence.layout)
+    stems = {re.sub(r"[\d.]+", "", table.names[index].lower()) for index in indices} - {""}
+    # An array has no logger's columns, so only the ambiguity of two columns requires a check.
+    max_column_count = _MAX_CHECKED_COLUMNS if table.line_numbers else 2
+    if len(indices) > max_column_count and len(stems) <= 1:
+        return
+    if arrangement.is_grouped:
+        medians = np.nanmedian(counts.reshape(-1, sequence.group_size), 0)
+        tolerance = _MAX_MEDIAN_DIFFERENCE * (np.nanmax(counts) - np.nanmin(counts))
+        is_valid = np.ptp(medians) <= tolerance or has_constant_pattern(counts, *description)
+    elif counts.ndim == 1:
+        return
+    elif any(has_constant_pattern(row, *description) for row in counts):
+        contrasts = [abs(compute_contrast(row, *description)) for row in counts]
+        # A flag has a contrast of ±1 for any scene, so it requires its own test.
+        is_valid = min(contrasts) > _LOW_CONTRAST and all(len(set(row)) > 2 for row in counts)
+    else:
+        is_valid = len(stems) <= 1
+    if not is_valid:
+        raise ValueError(
+            f"the columns {table.format_labels(indices)} are neither pairs nor channels of one "
+            f"scan; {_ADVICE}, or specify wavelengths (--wavelengths). "
+            "If a comma is the decimal mark, use points"
+        )

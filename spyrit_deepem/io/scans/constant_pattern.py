@@ -9,7 +9,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from spyrit_deepem.acquisition.layouts import (
     SPLIT_LAYOUTS,
@@ -18,20 +17,13 @@ from spyrit_deepem.acquisition.layouts import (
 )
 from spyrit_deepem.io.arrays import Array
 from spyrit_deepem.operators.base import Patterns
-from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 #: Fewer measurements give no reliable median, and their largest is often the first by chance.
 MIN_MEASUREMENT_COUNT = 8
-#: The highest value of :func:`compute_evidence_score`.
-MAX_EVIDENCE_SCORE = 2
 #: The contrast is 1 for the correct arrangement, and at most about 1/2 for a wrong one.
 _HIGH_CONTRAST = 0.6
-#: Below this contrast, a channel lacks the constant pattern even if it is dim and noisy.
-_LOW_CONTRAST = 0.3
-#: A column with this many distinct values is a flag, such as the sign of each pattern.
-_FLAG_VALUE_COUNT = 2
 #: Evenly spaced channels suffice for these checks, whose cost is then independent of L.
-_MAX_SAMPLED_CHANNELS = 32
+_MAX_SAMPLED_CHANNELS = 16
 #: The constant pattern is distinct at this multiple of the median magnitude: 8 standard deviations
 #: of pure noise. A dim scan or a point source does not reach it.
 _DISTINCT_RATIO = 12
@@ -47,27 +39,16 @@ _MAX_OUTLIER_FRACTION = 0.05
 _MIN_HIGH_SEQUENCY = 8
 
 
-def _sample_channels(counts: Array) -> Tensor:
+def sample_channels(counts: Array) -> Array:
     """Select evenly spaced rows of ``(..., T)`` as float64, with NaN for non-finite values."""
     rows = counts.reshape(-1, counts.shape[-1])
-    step = math.ceil(len(rows) / _MAX_SAMPLED_CHANNELS)
-    sampled_rows = np.array(rows[::step], np.float64)
-    sampled_rows[np.isinf(sampled_rows)] = np.nan
-    return torch.from_numpy(sampled_rows)
+    sampled_rows = rows[:: math.ceil(len(rows) / _MAX_SAMPLED_CHANNELS)].astype(np.float64, "C")
+    return np.where(np.isfinite(sampled_rows), sampled_rows, np.nan)
 
 
-def estimate_measurements(counts: Array, patterns: Patterns, layout: str) -> Array:
-    """Demodulate evenly spaced channels of one pass.
-
-    Args:
-        counts: One pass, of shape ``(..., T)``.
-        patterns: The patterns of one pass.
-        layout: The assumed layout.
-
-    Returns:
-        The measurements ``(C, M)`` of at most 32 channels; missing values are 0.
-    """
-    values = _sample_channels(counts)
+def sum_measurements(counts: Array, patterns: Patterns, layout: str) -> Array:
+    """Demodulate one pass ``(..., T)``, and sum sampled channels to ``(M,)``; NaN counts as 0."""
+    values = torch.from_numpy(sample_channels(counts))
     if layout == "blocks":
         values = convert_blocks_to_pairs(values, patterns)
     if layout in SPLIT_LAYOUTS:
@@ -75,38 +56,25 @@ def estimate_measurements(counts: Array, patterns: Patterns, layout: str) -> Arr
     elif layout == "single":
         # The median reading is that of a half-lit pattern.
         values = values - values.nanmedian(1, keepdim=True).values
-    return values.nan_to_num(0, 0, 0).numpy()
-
-
-def _sum_measurements(counts: Array, patterns: Patterns, layout: str) -> Array:
-    return estimate_measurements(counts, patterns, layout).sum(0)
+    return values.nansum(0).numpy()
 
 
 def compute_contrast(counts: Array, patterns: Patterns, layout: str) -> float:
-    """Compute the constant pattern's measurement relative to its upper bound, over all channels.
-
-    Args:
-        counts: One pass, of shape ``(..., T)``.
-        patterns: The patterns of one pass.
-        layout: The assumed layout.
+    """Compute the constant pattern's measurement in one pass, relative to its upper bound.
 
     Returns:
         About 1 if the pass is arranged as assumed, or about -1 if its sign is also inverted;
-        0 if the scan is too short, or has no constant pattern.
+        0 if the scan has no constant pattern.
     """
-    if patterns.dc_index is None or patterns.count < MIN_MEASUREMENT_COUNT:
-        return 0.0
-    values = estimate_measurements(counts, patterns, layout)
-    bounds = np.abs(values).max(1)
+    values = sum_measurements(counts, patterns, layout)
+    bound = np.abs(values).max()
     if layout in SPLIT_LAYOUTS:
         # All mirrors on and all mirrors off span the range of the readings.
-        readings = _sample_channels(counts).numpy()
-        reading_ranges = np.fmax.reduce(readings, 1) - np.fmin.reduce(readings, 1)
-        bounds = np.fmax(bounds, reading_ranges)
-    if not bounds.any():
-        return 0.0
-    dc_sum = values[:, patterns.dc_index].sum()
-    return float(dc_sum / bounds.sum())
+        readings = sample_channels(counts)
+        bound = np.fmax(bound, np.nansum(np.fmax.reduce(readings, 1) - np.fmin.reduce(readings, 1)))
+    return (
+        float(values[patterns.dc_index] / bound) if patterns.dc_index is not None and bound else 0
+    )
 
 
 def _is_dc_measurement_distinct(values: Array, patterns: Patterns) -> bool:
@@ -121,45 +89,10 @@ def _is_dc_measurement_distinct(values: Array, patterns: Patterns) -> bool:
     return bool(dc_magnitude > _DISTINCT_RATIO * typical_magnitude)
 
 
-def compute_evidence_score(counts: Array, patterns: Patterns, layout: str) -> int:
-    """Score the evidence that the constant pattern is at its expected index.
-
-    Args:
-        counts: One pass, of shape ``(..., T)``.
-        patterns: The patterns of one pass.
-        layout: The assumed layout.
-
-    Returns:
-        The number of criteria that are met, of two: a high contrast, and a measurement of the
-        constant pattern far above the median magnitude.
-    """
-    values = _sum_measurements(counts, patterns, layout)
-    contrast = compute_contrast(counts, patterns, layout)
-    criteria = [abs(contrast) > _HIGH_CONTRAST, _is_dc_measurement_distinct(values, patterns)]
-    return criteria.count(True)
-
-
-def has_inconsistent_channel(counts: Array, patterns: Patterns, layout: str) -> bool:
-    """Check whether the channels disagree on the presence of the constant pattern.
-
-    Args:
-        counts: One pass, of shape ``(L, T)``.
-        patterns: The patterns of one pass.
-        layout: The assumed layout.
-
-    Returns:
-        Whether one channel clearly contains the constant pattern, while another lacks it or is
-        a flag.
-    """
-    scores = [compute_evidence_score(row, patterns, layout) for row in counts]
-    if MAX_EVIDENCE_SCORE not in scores:
-        return False
-    contrasts = np.array([compute_contrast(row, patterns, layout) for row in counts])
-    reference_index = scores.index(MAX_EVIDENCE_SCORE)
-    contrasts *= np.sign(contrasts[reference_index])
-    # A flag has a contrast of ±1 for any scene, so it requires its own test.
-    value_counts = [np.unique(row).size for row in counts]
-    return _FLAG_VALUE_COUNT in value_counts or bool(contrasts.min() < _LOW_CONTRAST)
+def has_constant_pattern(counts: Array, patterns: Patterns, layout: str) -> bool:
+    """Check whether one pass ``(..., T)`` clearly has the constant pattern at its index."""
+    is_distinct = _is_dc_measurement_distinct(sum_measurements(counts, patterns, layout), patterns)
+    return is_distinct and abs(compute_contrast(counts, patterns, layout)) > _HIGH_CONTRAST
 
 
 def check_repeats(passes: Sequence[Array], patterns: Patterns, layout: str) -> None:
@@ -175,7 +108,7 @@ def check_repeats(passes: Sequence[Array], patterns: Patterns, layout: str) -> N
     """
     if len(passes) == 1 or patterns.dc_index is None:
         return
-    measurements = np.stack([_sum_measurements(counts, patterns, layout) for counts in passes])
+    measurements = np.stack([sum_measurements(counts, patterns, layout) for counts in passes])
     if not _is_dc_measurement_distinct(measurements[0], patterns):
         return
     dc_measurements = measurements[:, patterns.dc_index]
@@ -190,15 +123,9 @@ def check_repeats(passes: Sequence[Array], patterns: Patterns, layout: str) -> N
             f"the counts and the patterns do not match: there are readings for {len(passes)} "
             f"repeats of M={patterns.count} patterns in layout {layout!r}, but the constant "
             f"pattern of the later ones is {median_fraction:.2g} times that of the first; "
-            f"expected at least {_MIN_REPEAT_FRACTION}. Check size (--size), count (--count) and "
-            "layout (--layout)"
+            f"expected at least {_MIN_REPEAT_FRACTION}. Check size (--size), count (--count), "
+            "layout (--layout) and samples_per_pattern (--samples-per-pattern)"
         )
-
-
-def _has_high_sequency(patterns: HadamardPatterns, indices: slice) -> bool:
-    row_sequencies, column_sequencies = patterns.get_sequencies()
-    total_sequencies = row_sequencies[indices] + column_sequencies[indices]
-    return bool(total_sequencies.max() >= _MIN_HIGH_SEQUENCY)
 
 
 def find_repeat_length(counts: Array, patterns: Patterns, layout: str) -> int | None:
@@ -212,25 +139,21 @@ def find_repeat_length(counts: Array, patterns: Patterns, layout: str) -> int | 
     Returns:
         The number of measurements after which the constant pattern recurs, or None.
     """
-    if patterns.dc_index is None:
+    values = sum_measurements(counts, patterns, layout)
+    dc_index = patterns.dc_index
+    if dc_index is None or not _is_dc_measurement_distinct(values, patterns):
         return None
-    values = _sum_measurements(counts, patterns, layout)
-    if not _is_dc_measurement_distinct(values, patterns):
-        return None
-    fractions = values / values[patterns.dc_index]
+    fractions = values / values[dc_index]
     basis = patterns.walsh_basis
-    min_length = max(MIN_MEASUREMENT_COUNT, patterns.dc_index + 1)
-    lengths = np.arange(min_length, patterns.count // 2 + 1)
-    divisors = lengths[patterns.count % lengths == 0]
-    for length in divisors.tolist():
-        repeats = fractions.reshape(-1, length)
-        if repeats[:, patterns.dc_index].min() < _RECURRENCE_FRACTION:
+    sequencies = None if basis is None else np.add(*map(np.asarray, basis.get_sequencies()))
+    lengths = np.flatnonzero(fractions[dc_index:] >= _RECURRENCE_FRACTION)
+    min_length = max(MIN_MEASUREMENT_COUNT, dc_index + 1)
+    for length in lengths[(lengths >= min_length) & (lengths <= len(values) - min_length)].tolist():
+        if fractions[dc_index::length].min() < _RECURRENCE_FRACTION:
             continue
         # A small object makes many patterns bright, but not the same ones in each part.
-        is_different = np.abs(repeats[1:] - repeats[0]) > _MAX_REPEAT_DIFFERENCE
-        if is_different.mean() > _MAX_OUTLIER_FRACTION:
-            continue
-        recurrence_indices = slice(patterns.dc_index, None, length)
-        if basis is None or _has_high_sequency(basis, recurrence_indices):
+        is_different = np.abs(fractions[length:] - fractions[:-length]) > _MAX_REPEAT_DIFFERENCE
+        is_fine = sequencies is None or sequencies[dc_index::length].max() >= _MIN_HIGH_SEQUENCY
+        if is_fine and is_different.mean() <= _MAX_OUTLIER_FRACTION:
             return length
     return None

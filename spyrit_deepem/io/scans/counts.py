@@ -1,281 +1,214 @@
 """Raw counts from a home-built rig, whose patterns the user specifies."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from spyrit_deepem.acquisition.layouts import get_reading_count
-from spyrit_deepem.acquisition.scan import RGB_CHANNEL_COUNT, Acquisition
+from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.io.arrays import Array
 from spyrit_deepem.io.scans.arrangements import (
     Arrangement,
-    Candidate,
-    choose_candidate,
-    drop_counter_columns,
+    choose_arrangement,
+    find_reading_columns,
     list_arrangements,
 )
 from spyrit_deepem.io.scans.columns import (
-    Columns,
+    LOG_OPTIONS,
     arrange_by_names,
-    arrange_specified_columns,
-    drop_axis_columns,
-    resolve_blank_rows,
-    select_specified_columns,
+    arrange_unnamed,
+    check_columns,
+    select_columns,
 )
-from spyrit_deepem.io.scans.constant_pattern import (
-    MAX_EVIDENCE_SCORE,
-    check_repeats,
-    find_repeat_length,
-    has_inconsistent_channel,
-)
-from spyrit_deepem.io.scans.options import PatternOptions, PatternSequence, build_pattern_sequence
+from spyrit_deepem.io.scans.constant_pattern import check_repeats, find_repeat_length
+from spyrit_deepem.io.scans.logs import sort_log
+from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 from spyrit_deepem.io.scans.table import Table
+from spyrit_deepem.io.scans.traces import integrate_trace, reject_oversampling
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 
-#: A table with more unnamed columns is a spectrometer's, in which dark channels are normal.
-_MAX_CHECKED_TABLE_COLUMNS = 4
-#: Array files have no logger's columns, so only the ambiguity of two columns requires a check.
-_MAX_CHECKED_ARRAY_COLUMNS = 2
-_PAIR_SIZE = 2
 #: Frames, channels and readings.
 _MAX_AXIS_COUNT = 3
 
 
-@dataclass(frozen=True)
-class AxisOptions:
-    """The arguments of :func:`read` that describe the columns and the leading axes."""
-
-    columns: Sequence[str | int] | None = None
-    wavelengths: Array | None = None
-    frames: bool = False
-    rgb: bool = False
-
-    @property
-    def channel_count(self) -> int | None:
-        """The specified number of channels."""
-        if self.rgb:
-            return RGB_CHANNEL_COUNT
-        return None if self.wavelengths is None else self.wavelengths.size
-
-    @property
-    def has_leading_axes(self) -> bool:
-        """Whether the user specifies what several columns mean."""
-        return self.frames or self.channel_count is not None
-
-
-def _match_channel_count(arrangement: Arrangement, axes: AxisOptions) -> Arrangement | None:
-    """Return the arrangement with the specified number of channels, or None if it has another."""
-    counts = arrangement.counts
-    if axes.channel_count is None or counts.shape[-2:-1] == (axes.channel_count,):
-        return arrangement
-    if axes.channel_count == 1:
-        return replace(arrangement, counts=counts[..., None, :])
-    if axes.rgb and not axes.frames and counts.ndim == 1 and len(counts) % RGB_CHANNEL_COUNT == 0:
-        # A filter wheel gives one whole scan per colour.
-        return replace(arrangement, counts=counts.reshape(RGB_CHANNEL_COUNT, -1), is_grouped=True)
-    return None
-
-
-def _choose_arrangement(
-    arrangements: Sequence[Arrangement],
-    sequence: PatternSequence,
-    axes: AxisOptions,
-    shape: tuple[int, ...],
-) -> Candidate:
-    """Choose among the arrangements whose channels and readings fit the options."""
-    candidates = []
-    for listed_arrangement in arrangements:
-        arrangement = _match_channel_count(listed_arrangement, axes)
-        if arrangement is None:
-            continue
-        patterns = sequence.match_length(arrangement.counts.shape[-1], arrangement.layout)
-        if patterns is not None:
-            candidates.append(Candidate(arrangement, patterns))
-    if candidates:
-        return choose_candidate(candidates, shape)
-    channels = "" if axes.channel_count is None else f" and {axes.channel_count} channels"
-    extent = "" if sequence.is_complete else "a prefix of "
-    raise ValueError(
-        f"counts of shape {shape} do not fit {extent}{sequence.patterns!r} "
-        f"in layout {sequence.layout!r}{channels}; check size (--size), "
-        "count (--count), layout (--layout) and columns (--columns)"
-    )
-
-
-def _has_foreign_column(values: Array, arrangement: Arrangement, sequence: PatternSequence) -> bool:
-    """Check whether one column of ``values`` contains the constant pattern and another does not."""
-    counts = arrangement.counts
-    if arrangement.is_grouped:
-        # The readings of one Fourier phase are not a scan of their own, so they cannot be tested.
-        if values.shape[1] > _PAIR_SIZE:
-            return False
-        # After negation, the negative readings vary as the positive ones do.
-        signs = np.array([[1.0], [-1.0]])
-        counts = signs * values.T
-    patterns = sequence.match_length(counts.shape[-1], sequence.layout)
-    if patterns is None:
-        return False
-    pass_length = get_reading_count(patterns, sequence.layout)
-    return has_inconsistent_channel(counts[:, :pass_length], patterns, sequence.layout)
-
-
-def _check_columns(
-    columns: Columns, candidate: Candidate, sequence: PatternSequence, max_column_count: int
-) -> None:
-    """Check that all columns belong to the scan, if neither names nor options identify them."""
-    values = drop_counter_columns(columns.values)
-    column_count = values.shape[1]
-    has_parallel_columns = column_count > 1 and not candidate.arrangement.is_transposed
-    if not has_parallel_columns:
-        return
-    score = candidate.compute_evidence_score()
-    is_confirmed_group = candidate.arrangement.is_grouped and score == MAX_EVIDENCE_SCORE
-    is_spectrometer_table = column_count > max_column_count and not columns.has_unrelated_names
-    if is_confirmed_group or is_spectrometer_table:
-        return
-    labels = columns.format_labels()
-    advice = "select the readings with columns (--columns)"
-    if columns.has_unrelated_names and score == 0:
-        raise ValueError(f"the roles of the columns {labels} are unknown; {advice}")
-    if _has_foreign_column(values, candidate.arrangement, sequence):
-        raise ValueError(
-            f"the columns {labels} are neither pairs nor channels of one scan: only some contain "
-            f"the constant pattern; {advice}, or specify wavelengths (--wavelengths). "
-            "If a comma is the decimal mark, use points"
-        )
-
-
-def _arrange_columns(
-    columns: Columns, sequence: PatternSequence, axes: AxisOptions, max_column_count: int
-) -> Candidate:
-    """Arrange columns by the user's selection, or else their names, or else their values."""
-    if axes.columns is not None:
-        columns = select_specified_columns(columns, axes.columns)
-        has_channels = axes.channel_count is not None
-        arrangement = arrange_specified_columns(columns, sequence, has_channels)
-        return _choose_arrangement([arrangement], sequence, axes, columns.values.shape)
-    row_count, column_count = columns.values.shape
-    shape = (row_count, column_count) if column_count > 1 else (row_count,)
-    columns = drop_axis_columns(columns, sequence)
-    named_arrangement = arrange_by_names(columns, sequence)
-    if named_arrangement is not None:
-        return _choose_arrangement([named_arrangement], sequence, axes, shape)
-    arrangements = list_arrangements(columns.values, sequence)
-    candidate = _choose_arrangement(arrangements, sequence, axes, shape)
-    if not axes.has_leading_axes:
-        _check_columns(columns, candidate, sequence, max_column_count)
-    return candidate
-
-
-def _arrange_coefficient_matrix(
-    matrix: Array, basis: HadamardPatterns, options: PatternOptions
-) -> Candidate:
-    """Arrange signed coefficients ``(h, w)``, in which zeros were not measured."""
-    order = options.read_order()
-    if order is None:
-        # The user passed a pattern object, which does not record the name of its order.
-        is_sylvester = basis == HadamardPatterns(basis.shape, basis.count, "sylvester")
-    else:
-        is_sylvester = isinstance(order, str) and order == "sylvester"
-        basis = HadamardPatterns(basis.shape, order=order)
-    indices = basis.indices.numpy()
-    coefficients = matrix.ravel()
-    # A transform by Sylvester's matrix is indexed by its rows; any other is indexed by sequency.
-    values = coefficients[: len(indices)] if is_sylvester else coefficients[indices]
-    is_measured = np.isfinite(values) & (values != 0)
-    if not is_measured.any():
-        raise ValueError(
-            f"the coefficient matrix of shape {matrix.shape} contains only zeros for {basis!r}"
-        )
-    arrangement = Arrangement("a coefficient matrix", values[is_measured], "differences")
-    measured_patterns = HadamardPatterns(basis.shape, order=indices[is_measured])
-    return Candidate(arrangement, measured_patterns)
-
-
-def _is_coefficient_matrix(array: Array, sequence: PatternSequence, axes: AxisOptions) -> bool:
-    """Check whether ``array`` is one coefficient per pixel; raise if the layout contradicts it."""
-    if axes.has_leading_axes or axes.columns is not None:
-        return False
+def _arrange_image_matrix(
+    matrix: Array, sequence: PatternSequence, options: ReadOptions
+) -> Arrangement | None:
+    """Arrange ``(h, w)`` pixels, or signed coefficients whose zeros were not measured; else None."""
+    if matrix.shape != sequence.patterns.shape or options.has_leading_axes:
+        return None
+    if sequence.patterns.is_permutation:
+        return Arrangement("an image", matrix.ravel(), sequence)
+    basis = sequence.patterns
+    if not isinstance(basis, HadamardPatterns):
+        return None
     # A specified count that fits one side describes channels instead.
-    if sequence.is_complete and any(side % sequence.patterns.count == 0 for side in array.shape):
-        return False
-    if array.shape != sequence.patterns.shape:
-        return False
-    if sequence.layout == "pairs" and (array < 0).any() and (array > 0).any():
+    if sequence.is_complete and any(side % basis.count == 0 for side in matrix.shape):
+        return None
+    if sequence.layout == "pairs" and (matrix < 0).any() and (matrix > 0).any():
         raise ValueError(
-            f"counts has negative values and the image's shape {array.shape}, but layout is "
+            f"counts has negative values and the image's shape {matrix.shape}, but layout is "
             "'pairs'; for a coefficient matrix, pass layout='differences' (--layout differences), "
             "and for channels, specify count (--count)"
         )
-    return sequence.layout == "differences"
+    if sequence.layout != "differences":
+        return None
+    order = options.read_order()
+    if order is not None:
+        basis = HadamardPatterns(basis.shape, order=order)
+    indices = basis.indices.numpy()
+    is_sylvester = basis == HadamardPatterns(basis.shape, basis.count, "sylvester")
+    # A transform by Sylvester's matrix is indexed by its rows; any other is indexed by sequency.
+    values = matrix.ravel()[: len(indices)] if is_sylvester else matrix.ravel()[indices]
+    is_measured = np.isfinite(values) & (values != 0)
+    if not is_measured.any():
+        raise ValueError(f"the coefficient matrix {matrix.shape} has only zeros for {basis!r}")
+    patterns = HadamardPatterns(basis.shape, order=indices[is_measured])
+    sequence = PatternSequence(patterns, "differences", is_complete=True)
+    return Arrangement("a coefficient matrix", values[is_measured], sequence)
 
 
-def _arrange_counts(
-    content: Table | Array, sequence: PatternSequence, options: PatternOptions, axes: AxisOptions
-) -> Candidate:
-    """Assign the axes of a table or an array to readings, channels and frames."""
-    if isinstance(content, Table):
-        columns = resolve_blank_rows(content, sequence)
-        max_column_count = _MAX_CHECKED_TABLE_COLUMNS
-    else:
-        array = np.atleast_1d(content.squeeze())
-        if array.ndim == _MAX_AXIS_COUNT and axes.frames:
-            arrangements = list_arrangements(array, sequence)
-            return _choose_arrangement(arrangements, sequence, axes, array.shape)
-        if array.ndim >= _MAX_AXIS_COUNT or array.size == 0:
-            raise ValueError(
-                f"counts has shape {content.shape}; expected one or two non-empty axes, "
-                "or three with frames (--frames)"
-            )
-        values = array.reshape(len(array), -1)
-        columns = Columns(values, [""] * values.shape[1])
-        max_column_count = _MAX_CHECKED_ARRAY_COLUMNS
-    has_pandas_index = columns.names[:2] == ["", "0"]
-    matrix = columns.values[:, 1:] if has_pandas_index else columns.values
-    basis = sequence.patterns.walsh_basis
-    if basis is not None and _is_coefficient_matrix(matrix, sequence, axes):
-        return _arrange_coefficient_matrix(matrix, basis, options)
-    return _arrange_columns(columns, sequence, axes, max_column_count)
+def _mask_saturated(values: Array, saturation: float | None) -> Array:
+    """Set saturated values to NaN, as :class:`Acquisition` does, before they are combined."""
+    if saturation is None and values.dtype.kind in "iu" and values.itemsize <= 2:
+        saturation = np.iinfo(values.dtype).max
+    if saturation is None or not (values >= saturation).any():
+        return values
+    return np.where(values >= saturation, np.float32(np.nan), values)
 
 
-def _split_passes(
-    candidate: Candidate, sequence: PatternSequence, options: PatternOptions, frames: bool
-) -> list[Array]:
-    """Split the readings into passes, and check that their length is correct."""
-    counts = candidate.arrangement.counts
-    layout = candidate.arrangement.layout
-    pass_count = counts.shape[-1] // candidate.pass_length
-    passes = np.split(counts, pass_count, -1)
-    if not sequence.is_complete:
-        repeat_length = find_repeat_length(passes[0], candidate.patterns, layout)
-        if repeat_length is not None:
-            count = repeat_length // candidate.patterns.demodulation.shape[1]
-            raise ValueError(
-                f"the constant pattern recurs every {count} patterns; for repeats or frames, "
-                f"specify count={count} (--count {count}), and for one scan, its full count"
-            )
-    if len(passes) > 1 and layout == "single" and options.layout is None and not frames:
+def _combine_samples(
+    values: Array, table: Table, sequence: PatternSequence, options: ReadOptions
+) -> Array:
+    """Integrate a trace, and divide by the monitor; either gives one reading per row."""
+    values = _mask_saturated(values, options.saturation)
+    if options.monitor_column is not None:
+        column = table.find_column(options.monitor_column, "monitor_column")
+        values = np.hstack([values, table.parse_columns([column])])
+    if options.samples_per_pattern is not None:
+        values = integrate_trace(values, options.samples_per_pattern, sequence)
+    if options.monitor_column is None:
+        return values
+    monitor = values[:, -1:]
+    # An inverting amplifier gives a negative monitor. A zero is a missing reading.
+    relative_power = monitor / np.nanmedian(monitor)
+    return values[:, :-1] / np.where(relative_power > 0, relative_power, np.nan)
+
+
+def _list_row_selections(table: Table) -> dict[str, Array | slice]:
+    """List which blank rows may be missing readings: none, those between the data, or all."""
+    if not table.blank_rows:
+        return {"": slice(None)}
+    filled_rows = np.delete(np.arange(len(table.cells)), table.blank_rows)
+    blank_line = f"line {table.line_numbers[table.blank_rows[0]]} is blank"
+    selections: dict[str, Array | slice] = {f" ({blank_line}: spacing)": filled_rows}
+    if 0 < filled_rows[0] < len(table.blank_rows):
+        selections[" (later blank lines are missing readings)"] = slice(filled_rows[0], None)
+    return selections | {f" ({blank_line}: a missing reading)": slice(None)}
+
+
+def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions) -> Arrangement:
+    """Arrange columns by the user's selection, or else their names, or else their values."""
+    indices = select_columns(table, sequence, options)
+    values = table.parse_columns(indices)
+    is_log = any(getattr(options, name) is not None for name in LOG_OPTIONS[:-1])
+    is_combined = options.samples_per_pattern is not None or options.monitor_column is not None
+    is_oriented = is_log or is_combined or options.columns is not None
+    if is_log and options.samples_per_pattern is not None:
+        raise ValueError(f"samples_per_pattern cannot be combined with any of {LOG_OPTIONS[:-1]}")
+    matrix = None if is_oriented else _arrange_image_matrix(values, sequence, options)
+    if matrix is not None:
+        return matrix
+    # The names of a single column say nothing about a log's layout, nor about a selected one's.
+    names = [table.names[index] for index in indices]
+    is_named = options.columns is None and arrange_by_names(values, names, sequence) is not None
+    if options.columns is None and not is_named:
+        reading_columns = find_reading_columns(values)
+        indices, names = indices[reading_columns], names[reading_columns]
+        values = values[:, reading_columns] if is_oriented else values
+    if is_combined:
+        values = _combine_samples(values, table, sequence, options)
+    elif is_log:
+        values = _mask_saturated(values, options.saturation)
+    selections = {"": slice(None)} if options.samples_per_pattern else _list_row_selections(table)
+    arrangements = []
+    for remark, rows in selections.items():
+        named = arrange_by_names(values[rows], names, sequence) if is_named else None
+        found = [named] if named else arrange_unnamed(values[rows], names, sequence, is_oriented)
+        if is_log:
+            row_indices = np.arange(len(values))[rows]
+            found = found if options.polarity_column is None else found[-1:]
+            arrangements = [
+                log for item in found for log in sort_log(item, table, row_indices, options)
+            ]
+            break
+        arrangements += [replace(item, description=item.description + remark) for item in found]
+    if not arrangements:
         raise ValueError(
-            f"there are {len(passes)} readings per pattern; specify layout (--layout): 'single' "
-            "for repeats, or 'pairs' or 'blocks' if each pattern's complement was displayed too"
+            f"the log has no complete pair of readings for layout {sequence.layout!r}; "
+            "check layout (--layout) and columns (--columns)"
+        )
+    shape = values.shape if values.shape[1] > 1 else values.shape[:1]
+    arrangement = choose_arrangement(arrangements, options, shape)
+    is_identified = is_named or options.columns is not None or options.has_leading_axes
+    if len(indices) > 1 and not is_identified:
+        check_columns(table, indices, arrangement)
+    return arrangement
+
+
+def _arrange_array(array: Array, sequence: PatternSequence, options: ReadOptions) -> Arrangement:
+    shape = array.shape
+    array = np.atleast_1d(array.squeeze())
+    if array.ndim == _MAX_AXIS_COUNT and options.frames:
+        return choose_arrangement(list_arrangements(array, sequence), options, shape)
+    if array.ndim >= _MAX_AXIS_COUNT or array.size == 0:
+        raise ValueError(
+            f"counts has shape {shape}; expected one or two non-empty axes, "
+            "or three with frames (--frames)"
+        )
+    cells = array.reshape(len(array), -1)
+    table = Table(cells, [""] * cells.shape[1], list(range(cells.shape[1])))
+    return _arrange_table(table, sequence, options)
+
+
+def _split_passes(arrangement: Arrangement, options: ReadOptions) -> list[Array]:
+    """Split the readings into passes, and check that their length is correct."""
+    sequence = arrangement.sequence
+    patterns, layout = sequence.patterns, sequence.layout
+    passes = np.split(arrangement.counts, arrangement.counts.shape[-1] // sequence.pass_length, -1)
+    if options.samples_per_pattern is None:
+        reject_oversampling(arrangement.counts, sequence)
+    repeat_length = (
+        None if sequence.is_complete else find_repeat_length(passes[0], patterns, layout)
+    )
+    if repeat_length is not None:
+        count = repeat_length // patterns.demodulation.shape[1]
+        raise ValueError(
+            f"the constant pattern recurs every {count} patterns; for repeats or frames, "
+            f"specify count={count} (--count {count}), and for one scan, its full count"
+        )
+    is_explained = options.layout or options.frames or options.pattern_column is not None
+    if len(passes) > 1 and layout == "single" and not is_explained:
+        raise ValueError(
+            f"the readings exceed the M={patterns.count} patterns "
+            "(--count); specify "
+            "samples_per_pattern (--samples-per-pattern) for a trace, or layout (--layout): "
+            "'single' for repeats, or 'pairs' or 'blocks' if the complements were displayed too"
         )
     # A video can have dark frames.
-    if not (frames and sequence.is_complete):
-        check_repeats(passes, candidate.patterns, layout)
+    if not (options.frames and sequence.is_complete):
+        check_repeats(passes, patterns, layout)
     return passes
 
 
 def create_scan_from_counts(
-    content: Table | Array, options: PatternOptions, axes: AxisOptions, saturation: float | None
+    content: Table | Array, sequence: PatternSequence, options: ReadOptions
 ) -> Acquisition:
     """Create a scan from the table or the array in a file.
 
     Args:
-        content: The numbers in the file.
-        options: The description of the patterns.
-        axes: The description of the columns and the leading axes.
-        saturation: As for :class:`Acquisition`.
+        content: The cells or the numbers in the file.
+        sequence: The displayed patterns.
+        options: The description of the file.
 
     Returns:
         The scan.
@@ -283,31 +216,33 @@ def create_scan_from_counts(
     Raises:
         ValueError: If the numbers do not fit the patterns, or fit them in several ways.
     """
-    sequence = build_pattern_sequence(options)
-    candidate = _arrange_counts(content, sequence, options, axes)
-    arrangement = candidate.arrangement
-    passes = _split_passes(candidate, sequence, options, axes.frames)
-    is_rgb = axes.rgb or (arrangement.is_rgb and axes.wavelengths is None)
-    has_named_channels = is_rgb or axes.wavelengths is not None
+    if isinstance(content, Table):
+        arrangement = _arrange_table(content, sequence, options)
+    else:
+        arrangement = _arrange_array(content, sequence, options)
+    passes = _split_passes(arrangement, options)
+    is_rgb = options.rgb or (arrangement.is_rgb and options.wavelengths is None)
+    wavelengths = None if options.wavelengths is None else np.asarray(options.wavelengths)
     # Without several passes or named channels, a video's frames are the file's rows or columns.
-    has_frame_passes = axes.frames and (len(passes) > 1 or has_named_channels)
-    if has_frame_passes and passes[0].ndim < _MAX_AXIS_COUNT:
+    has_frame_passes = options.frames and (len(passes) > 1 or is_rgb or wavelengths is not None)
+    if passes[0].ndim < _MAX_AXIS_COUNT and (
+        has_frame_passes or options.frames and passes[0].ndim == 1
+    ):
         passes = [np.stack(passes)]
-    frame_shape = passes[0].shape[1:] if axes.frames else passes[0].shape
-    has_channels = len(frame_shape) > 1
-    wavelengths = axes.wavelengths
-    if wavelengths is None and has_channels and not is_rgb:
-        wavelengths = arrangement.wavelengths
-    is_numbered = wavelengths is None and has_channels and not is_rgb
-    if is_numbered:
-        wavelengths = np.arange(frame_shape[-2])
+    frame_shape = passes[0].shape[1:] if options.frames else passes[0].shape
+    lacks_wavelengths = wavelengths is None and len(frame_shape) > 1 and not is_rgb
+    is_numbered = lacks_wavelengths and arrangement.wavelengths is None
+    if lacks_wavelengths:
+        wavelengths = np.arange(frame_shape[-2]) if is_numbered else arrangement.wavelengths
+    # The level applies to the samples, which a monitor may have scaled above it.
+    saturation = options.saturation if options.monitor_column is None else None
     scan = Acquisition.from_repeats(
         passes,
-        candidate.patterns,
+        arrangement.sequence.patterns,
         wavelengths,
         saturation=saturation,
-        layout=arrangement.layout,
-        frames=axes.frames,
+        layout=arrangement.sequence.layout,
+        frames=options.frames,
         rgb=is_rgb,
     )
     if is_numbered:

@@ -20,16 +20,18 @@ class Instrument:
         templates: The lower-case name of each file, with ``*`` for the name of the scan.
         read: The reader, which takes the files in this order, and a saturation level.
         min_file_count: How many of the files must exist for the format to be recognised.
+        optional_templates: Further files, which follow the others if they exist.
     """
 
     name: str
     templates: tuple[str, ...]
     read: Callable[[Sequence[Path], float | None], Acquisition]
     min_file_count: int = 1
+    optional_templates: tuple[str, ...] = ()
 
     def match_scan_names(self, file_name: str) -> set[str]:
         """Return the scan names for which ``file_name`` is one of the templates."""
-        affixes = [template.split("*") for template in self.templates]
+        affixes = [template.split("*") for template in self.templates + self.optional_templates]
         return {
             file_name.removeprefix(prefix).removesuffix(suffix)
             for prefix, suffix in affixes
@@ -37,18 +39,21 @@ class Instrument:
         }
 
 
-_ONEPIX_DATA = ("spectra_*.npy", "wavelengths_*.npy")
-_ONEPIX_METADATA = ("patterns_order_*.npy", "raw_acquisition_parameters_*.txt")
-_OLD_ONEPIX_METADATA = ("pattern_order_*.npy", "acquisition_parameters_*.txt")
+_ONEPIX_EXTRAS = (
+    "wavelengths_*.npy",
+    "raw_acquisition_parameters_*.txt",
+    "acquisition_parameters_*.txt",
+)
 _INSTRUMENTS = (
     Instrument("SPAS", (f"*{SPECTRA_SUFFIX}", f"*{METADATA_SUFFIX}"), read_spas),
     Instrument("SPIHIM", ("*_pos_data.mat", "*_neg_data.mat"), read_spihim),
     Instrument("ONE-PIX", ("acquisition_results_*.json",), read_onepix_json),
-    # Any rig may name its arrays "spectra" and "wavelengths", so a third file is required.
-    *(
-        Instrument("ONE-PIX", (*_ONEPIX_DATA, order, parameters), read_onepix_files, 3)
-        for order in (_ONEPIX_METADATA[0], _OLD_ONEPIX_METADATA[0])
-        for parameters in (_ONEPIX_METADATA[1], _OLD_ONEPIX_METADATA[1])
+    # Any rig may name its arrays "spectra" and "wavelengths", so those two identify no scan.
+    Instrument(
+        "ONE-PIX", ("spectra_*.npy", "patterns_order_*.npy"), read_onepix_files, 3, _ONEPIX_EXTRAS
+    ),
+    Instrument(
+        "ONE-PIX", ("spectra_*.npy", "pattern_order_*.npy"), read_onepix_files, 3, _ONEPIX_EXTRAS
     ),
 )
 
@@ -99,12 +104,15 @@ def find_instrument_files(path: Path) -> tuple[Instrument, list[Path]] | None:
     error_messages = []
     for instrument in _INSTRUMENTS:
         for scan_name in _list_scan_names(instrument, path, list(files)):
-            names = [template.replace("*", scan_name) for template in instrument.templates]
-            missing_names = [name for name in names if name not in files]
+            templates = instrument.templates + instrument.optional_templates
+            names = [template.replace("*", scan_name) for template in templates]
+            scan_files = [files[name] for name in names if name in files]
+            missing_names = [
+                name for name in names[: len(instrument.templates)] if name not in files
+            ]
             if not missing_names:
-                scan_files = [files[name] for name in names]
                 complete_scans.append((instrument, scan_files))
-            elif len(names) - len(missing_names) >= instrument.min_file_count:
+            elif len(scan_files) >= instrument.min_file_count:
                 error_messages.append(f"the {instrument.name} file {missing_names[0]} is missing")
     if len(complete_scans) > 1:
         first_names = [members[0].name for _, members in complete_scans]

@@ -1,7 +1,7 @@
 """This package's scan format: an ``.npz`` file with the counts and their patterns.
 
 Version 1 has Hadamard patterns in the ``"pairs"`` layout. Version 2 adds the other layouts, Fourier
-and matrix patterns, and the time and RGB axes.
+and matrix patterns, and the time and RGB axes. Version 3 adds raster patterns.
 """
 
 from numpy.typing import ArrayLike
@@ -14,6 +14,7 @@ from spyrit_deepem.operators.fourier import FourierPatterns
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.line import LinePatterns
 from spyrit_deepem.operators.matrix import MatrixPatterns
+from spyrit_deepem.operators.raster import RasterPatterns
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.formats import FORMAT_VERSIONS
 
@@ -27,6 +28,8 @@ def _serialize_patterns(patterns: Patterns) -> dict[str, ArrayLike]:
     elif patterns.fourier_basis is not None:
         arrays["frequencies"] = patterns.fourier_basis.frequencies.numpy()
         arrays["phase_count"] = patterns.fourier_basis.phase_count
+    elif isinstance(patterns, RasterPatterns):
+        arrays["pixel_indices"] = patterns.indices.numpy()
     else:
         arrays["matrix"] = patterns.build_pattern_images().flatten(1).numpy()
     return arrays
@@ -39,6 +42,8 @@ def _read_patterns(loaders: Loaders) -> Patterns:
     if "frequencies" in loaders:
         phase_count = loaders["phase_count"]().item()
         patterns = FourierPatterns(shape, loaders["frequencies"](), phase_count)
+    elif "pixel_indices" in loaders:
+        patterns = RasterPatterns(shape, loaders["pixel_indices"]())
     elif "matrix" in loaders:
         patterns = MatrixPatterns(loaders["matrix"](), shape)
     else:

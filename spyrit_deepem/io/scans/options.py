@@ -1,20 +1,26 @@
 """The options that describe a file of raw counts, and the patterns that they determine."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
+import torch
+from numpy.typing import DTypeLike
 
 from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS, get_reading_count, resolve_layout
+from spyrit_deepem.acquisition.scan import RGB_CHANNEL_COUNT
 from spyrit_deepem.io.arrays import Array, read_array
 from spyrit_deepem.io.patterns import create_matrix_patterns, read_pattern_stack
 from spyrit_deepem.io.scans.table import TABLE_SUFFIXES, read_table
 from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.operators.fourier import FourierPatterns
 from spyrit_deepem.operators.hadamard import HadamardPatterns
+from spyrit_deepem.operators.matrix import MatrixPatterns
 from spyrit_deepem.operators.orders import NAMED_ORDERS
+from spyrit_deepem.operators.raster import RasterPatterns
 from spyrit_deepem.operators.sizes import parse_size
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
@@ -23,7 +29,7 @@ from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
 NumberSource: TypeAlias = PathLike | RealArray
 #: Four phases cancel the constant term with weights of ±1, and are the most common.
 _DEFAULT_PHASE_COUNT = 4
-_BASIS_NAMES = ("hadamard", "fourier")
+_BASIS_NAMES = ("hadamard", "fourier", "raster")
 
 
 def count_groups(patterns: Patterns) -> int:
@@ -53,9 +59,9 @@ def read_numbers(source: NumberSource, name: str) -> Array:
         return np.atleast_1d(values.squeeze())
     try:
         table = read_table(path, numbered_header=False)
+        values = table.drop_blank_rows()
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    values = table.drop_blank_rows()
     if values.shape[1] == 2 and table.names[0] == "" and table.names[1]:
         # pandas writes its index as an unnamed first column.
         values = values[:, 1]
@@ -63,8 +69,8 @@ def read_numbers(source: NumberSource, name: str) -> Array:
 
 
 @dataclass(frozen=True)
-class PatternOptions:
-    """The arguments of :func:`read` that describe the patterns; None means unspecified."""
+class ReadOptions:
+    """The arguments of :func:`read` that describe a file; None means unspecified."""
 
     size: int | tuple[int, int] | None = None
     order: NumberSource | None = None
@@ -72,10 +78,35 @@ class PatternOptions:
     layout: str | None = None
     patterns: Patterns | NumberSource | None = None
     phase_count: int | None = None
+    patterns_variable: str | None = None
+    variable: str | None = None
+    dtype: DTypeLike | None = None
+    samples_per_pattern: float | str | None = None
+    columns: Sequence[str | int] | None = None
+    pattern_column: str | int | None = None
+    polarity_column: str | int | None = None
+    channel_column: str | int | None = None
+    monitor_column: str | int | None = None
+    wavelengths: NumberSource | None = None
+    frames: bool = False
+    rgb: bool = False
+    saturation: float | None = None
+
+    @property
+    def channel_count(self) -> int | None:
+        """The specified number of channels, once ``wavelengths`` has been read."""
+        if self.rgb:
+            return RGB_CHANNEL_COUNT
+        return None if self.wavelengths is None else len(np.asarray(self.wavelengths))
+
+    @property
+    def has_leading_axes(self) -> bool:
+        """Whether the user specifies what several columns mean."""
+        return self.frames or self.channel_count is not None
 
     @property
     def basis_name(self) -> str | None:
-        """``"hadamard"`` or ``"fourier"``; None if the patterns are given explicitly."""
+        """``"hadamard"``, ``"fourier"`` or ``"raster"``; None if the patterns are given explicitly."""
         if self.patterns is None:
             return "hadamard"
         name = self.patterns.lower() if isinstance(self.patterns, str) else None
@@ -97,7 +128,7 @@ class PatternSequence:
     Attributes:
         patterns: The whole sequence.
         layout: The canonical name of the layout.
-        is_complete: Whether each pass is known to cover the whole sequence.
+        is_complete: Whether each pass is meant to cover the whole sequence.
     """
 
     patterns: Patterns
@@ -109,27 +140,39 @@ class PatternSequence:
         """Whether the layout has separate readings for the members of a pair or a set of phases."""
         return self.layout in SPLIT_LAYOUTS
 
-    def match_length(self, reading_count: int, layout: str) -> Patterns | None:
-        """Return the patterns of one pass of ``reading_count`` readings, or None if none fit."""
-        pass_length = get_reading_count(self.patterns, layout)
-        if self.is_complete or reading_count >= pass_length:
-            is_multiple = reading_count > 0 and reading_count % pass_length == 0
-            return self.patterns if is_multiple else None
-        fourier = self.patterns.fourier_basis
-        walsh = self.patterns.walsh_basis
-        group_size = pass_length // count_groups(self.patterns)
-        prefix_length, remainder = divmod(reading_count, group_size)
-        if remainder or prefix_length == 0:
-            return None
-        if fourier is not None:
-            frequencies = fourier.frequencies[:prefix_length]
-            return FourierPatterns(fourier.shape, frequencies, fourier.phase_count)
-        if walsh is not None:
-            return HadamardPatterns(walsh.shape, prefix_length, walsh.indices)
-        return None
+    @property
+    def pass_length(self) -> int:
+        """The number of readings in one pass."""
+        return get_reading_count(self.patterns, self.layout)
+
+    @property
+    def group_size(self) -> int:
+        """The number of readings of one pattern or Fourier frequency."""
+        return self.pass_length // count_groups(self.patterns)
+
+    def select_groups(self, indices: Array) -> "PatternSequence":
+        """Return some patterns or frequencies; a raster scan keeps its other pixels after them."""
+        patterns = self.patterns
+        if isinstance(patterns, FourierPatterns):
+            frequencies = patterns.frequencies[indices]
+            patterns = FourierPatterns(patterns.shape, frequencies, patterns.phase_count)
+        elif isinstance(patterns, HadamardPatterns):
+            patterns = HadamardPatterns(patterns.shape, order=patterns.indices[indices])
+        elif isinstance(patterns, RasterPatterns):
+            patterns = RasterPatterns(patterns.shape, patterns.indices[indices])
+        else:
+            matrix = patterns.build_pattern_images()[indices].flatten(1)
+            patterns = MatrixPatterns(matrix, patterns.shape)
+        return replace(self, patterns=patterns)
+
+    def select_prefix(self, reading_count: int) -> "PatternSequence":
+        """Return the patterns that ``reading_count`` readings cover completely."""
+        if reading_count >= self.pass_length:
+            return self
+        return self.select_groups(np.arange(reading_count // self.group_size))
 
 
-def _build_hadamard_patterns(options: PatternOptions) -> Patterns:
+def _build_hadamard_patterns(options: ReadOptions) -> Patterns:
     order = options.read_order()
     if options.size is None or order is None:
         raise ValueError(
@@ -139,7 +182,7 @@ def _build_hadamard_patterns(options: PatternOptions) -> Patterns:
     return HadamardPatterns(options.size, options.count, order)
 
 
-def _build_fourier_patterns(options: PatternOptions) -> Patterns:
+def _build_fourier_patterns(options: ReadOptions) -> Patterns:
     order = options.read_order()
     if options.size is None or isinstance(order, str):
         raise ValueError(
@@ -155,32 +198,43 @@ def _build_fourier_patterns(options: PatternOptions) -> Patterns:
     return FourierPatterns(options.size, frequencies[: options.count], phase_count)
 
 
-def _build_object_sequence(patterns: Patterns, options: PatternOptions) -> PatternSequence:
+def _build_raster_sequence(options: ReadOptions) -> PatternSequence:
+    if options.size is None or options.layout not in (None, "single"):
+        raise ValueError(
+            "a raster scan requires size (--size), and has the layout 'single'; "
+            f"got size={options.size} and layout={options.layout!r}"
+        )
+    order = options.read_order()
+    patterns = RasterPatterns(options.size, "raster" if order is None else order)
+    return _build_object_sequence(patterns, options)
+
+
+def _build_object_sequence(patterns: Patterns, options: ReadOptions) -> PatternSequence:
     if options.size is not None and parse_size(options.size) != patterns.shape:
         raise ValueError(f"size is {options.size}, but patterns is {patterns!r}")
     if options.count is not None and options.count != count_groups(patterns):
         raise ValueError(f"count is {options.count}, but patterns is {patterns!r}")
     is_matrix = not patterns.has_redundant_sums and patterns.line_patterns is None
-    is_non_negative = is_matrix and patterns.build_pattern_images().min() >= 0
+    is_non_negative = is_matrix and not patterns.split(torch.ones(patterns.shape))[1::2].any()
     default_layout = "single" if is_non_negative else "pairs"
     layout = resolve_layout(options.layout or default_layout, patterns)
     return PatternSequence(patterns, layout, is_complete=True)
 
 
-def _build_stack_sequence(source: NumberSource, options: PatternOptions) -> PatternSequence:
+def _build_stack_sequence(source: NumberSource, options: ReadOptions) -> PatternSequence:
     if isinstance(source, str) and not Path(source).suffix:
         raise ValueError(
             f"unknown patterns (--patterns) {source!r}; "
             f"expected {', '.join(_BASIS_NAMES)} or a file with an extension"
         )
-    stack = read_pattern_stack(source, options.size, options.count)
-    default_layout = "single" if stack.min() >= 0 else "pairs"
+    stack = read_pattern_stack(source, options.size, options.count, options.patterns_variable)
+    default_layout = "single" if stack.min() >= 0 and options.polarity_column is None else "pairs"
     layout = options.layout or default_layout
     patterns = create_matrix_patterns(stack, layout)
     return PatternSequence(patterns, resolve_layout(layout, patterns), is_complete=True)
 
 
-def build_pattern_sequence(options: PatternOptions) -> PatternSequence:
+def build_pattern_sequence(options: ReadOptions) -> PatternSequence:
     """Build the patterns that ``options`` describes.
 
     Raises:
@@ -196,6 +250,8 @@ def build_pattern_sequence(options: PatternOptions) -> PatternSequence:
         if isinstance(options.patterns, Patterns):
             return _build_object_sequence(options.patterns, options)
         return _build_stack_sequence(options.patterns, options)
+    if options.basis_name == "raster":
+        return _build_raster_sequence(options)
     if options.basis_name == "fourier":
         patterns = _build_fourier_patterns(options)
     else:

@@ -2,35 +2,41 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 
+import numpy as np
 import torch
+from numpy.typing import DTypeLike
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.layouts import resolve_layout
 from spyrit_deepem.acquisition.scan import Acquisition
-from spyrit_deepem.io.arrays import ARRAY_SUFFIXES, open_arrays, resolve_suffix, select_array
+from spyrit_deepem.io.arrays import ARRAY_SUFFIXES, Array, open_arrays, select_array
 from spyrit_deepem.io.calibration import load_detector
-from spyrit_deepem.io.scans.counts import AxisOptions, create_scan_from_counts
+from spyrit_deepem.io.scans.columns import LOG_OPTIONS
+from spyrit_deepem.io.scans.counts import create_scan_from_counts
 from spyrit_deepem.io.scans.instruments import find_instrument_files
 from spyrit_deepem.io.scans.native import read_saved_scan
 from spyrit_deepem.io.scans.onepix import read_onepix_json
 from spyrit_deepem.io.scans.options import (
     NumberSource,
-    PatternOptions,
+    ReadOptions,
     build_pattern_sequence,
     read_numbers,
 )
-from spyrit_deepem.io.scans.table import TABLE_SUFFIXES, read_table
+from spyrit_deepem.io.scans.table import BINARY_ADVICE, TABLE_SUFFIXES, read_table
+from spyrit_deepem.io.scans.variables import select_counts
 from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.operators.sizes import parse_size
 from spyrit_deepem.utils.files import PathLike
+from spyrit_deepem.utils.tensors import check_array_size
 
 _SUFFIXES = (*ARRAY_SUFFIXES, *TABLE_SUFFIXES, ".json")
+_RAW_OPTIONS = ("columns", *LOG_OPTIONS, "variable", "samples_per_pattern")
 
 
-def _complete_pattern_options(options: PatternOptions, patterns: Patterns) -> PatternOptions:
+def _complete_pattern_options(options: ReadOptions, patterns: Patterns) -> ReadOptions:
     """Fill in from a file's own patterns whatever the user has not specified."""
     walsh = patterns.walsh_basis
     fourier = patterns.fourier_basis
@@ -50,7 +56,7 @@ def _complete_pattern_options(options: PatternOptions, patterns: Patterns) -> Pa
     return options if options.patterns is not None else replace(options, patterns=patterns)
 
 
-def _check_pattern_options(scan: Acquisition, options: PatternOptions) -> None:
+def _check_pattern_options(scan: Acquisition, options: ReadOptions) -> None:
     """Reject options that contradict a file which records its own patterns."""
     if options.layout is not None and resolve_layout(options.layout, scan.patterns) != scan.layout:
         raise ValueError(f"the file records layout {scan.layout!r}, but got {options.layout!r}")
@@ -64,22 +70,24 @@ def _check_pattern_options(scan: Acquisition, options: PatternOptions) -> None:
         raise ValueError(f"{message}, but the options describe {specified_patterns!r}")
 
 
-def _apply_axis_options(scan: Acquisition, axes: AxisOptions) -> Acquisition:
+def _apply_axis_options(scan: Acquisition, options: ReadOptions) -> Acquisition:
     """Give a recorded scan the specified wavelengths, or make frames of its repeats."""
-    if axes.columns is not None:
-        raise ValueError("columns (--columns) applies to raw counts only, not to a recorded scan")
-    if not axes.has_leading_axes:
+    for name in _RAW_OPTIONS:
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name} applies to raw counts only, not to a recorded scan")
+    if not options.has_leading_axes:
         return scan
-    is_rgb = axes.rgb or (scan.is_rgb and axes.wavelengths is None)
-    wavelengths = axes.wavelengths
-    if wavelengths is None and not is_rgb:
-        wavelengths = scan.wavelengths
+    is_rgb = options.rgb or (scan.is_rgb and options.wavelengths is None)
+    recorded_wavelengths = None if is_rgb else scan.wavelengths
+    wavelengths = (
+        recorded_wavelengths if options.wavelengths is None else np.asarray(options.wavelengths)
+    )
     passes = scan.passes
     has_channels = is_rgb or wavelengths is not None
     image_axes = scan.batch_shape[:-1] if has_channels else scan.batch_shape
     # A batch of one pass already has an axis that can be time.
     has_frame_passes = len(passes) > 1 or not image_axes
-    if axes.frames and not scan.is_video and has_frame_passes:
+    if options.frames and not scan.is_video and has_frame_passes:
         passes = [scan.stack_passes().numpy()]
     updated_scan = Acquisition.from_repeats(
         passes,
@@ -87,10 +95,10 @@ def _apply_axis_options(scan: Acquisition, axes: AxisOptions) -> Acquisition:
         wavelengths,
         scan.detector,
         layout=scan.layout,
-        frames=axes.frames or scan.is_video,
+        frames=options.frames or scan.is_video,
         rgb=is_rgb,
     )
-    if axes.channel_count is None:
+    if options.channel_count is None:
         updated_scan.wavelength_unit = scan.wavelength_unit
     updated_scan.upside_down = scan.upside_down
     return updated_scan
@@ -114,7 +122,7 @@ def _read_recorded_scan(path: Path, saturation: float | None) -> Acquisition | N
         raise FileNotFoundError(f"no file or scan exists at {path}")
     if path.is_dir():
         raise ValueError(_describe_unrecognized_directory(path))
-    suffix = resolve_suffix(path, _SUFFIXES)
+    suffix = path.suffix.lower()
     if suffix == ".json":
         return read_onepix_json([path], saturation)
     if suffix != ".npz":
@@ -125,19 +133,41 @@ def _read_recorded_scan(path: Path, saturation: float | None) -> Acquisition | N
         return read_saved_scan(loaders, saturation) if "scan_version" in loaders else None
 
 
-def _read_raw_counts(
-    path: Path, options: PatternOptions, axes: AxisOptions, saturation: float | None
-) -> Acquisition:
-    if path.suffix.lower() in TABLE_SUFFIXES:
-        return create_scan_from_counts(read_table(path), options, axes, saturation)
+def _read_binary(path: Path, dtype: DTypeLike) -> Array:
+    """Read the complete samples of a file without a header."""
+    try:
+        sample_type = np.dtype(dtype)
+    except (TypeError, SyntaxError):
+        sample_type = None
+    if sample_type is None or sample_type.kind not in "iuf":
+        raise ValueError(
+            f"dtype (--dtype) is {dtype!r}; expected one such as float64, int16 or >u2"
+        )
+    check_array_size((path.stat().st_size // sample_type.itemsize,), "the trace")
+    return np.fromfile(path, sample_type)
+
+
+def _read_raw_counts(path: Path, options: ReadOptions) -> Acquisition:
+    suffix = path.suffix.lower()
+    if suffix not in ARRAY_SUFFIXES:
+        if options.dtype is None and suffix not in TABLE_SUFFIXES:
+            raise ValueError(
+                f"unsupported file extension {path.suffix!r}; expected one of "
+                f"{', '.join(_SUFFIXES)} or, {BINARY_ADVICE}"
+            )
+        content = read_table(path) if options.dtype is None else _read_binary(path, options.dtype)
+        return create_scan_from_counts(content, build_pattern_sequence(options), options)
     with open_arrays(path) as loaders:
-        counts = select_array(loaders, ("counts", "readings"), ("wavelengths", "patterns"))
-        if axes.channel_count is None and "wavelengths" in loaders:
-            wavelengths = select_array(loaders, ("wavelengths",))
-            axes = replace(axes, wavelengths=wavelengths.ravel())
-        if "patterns" in loaders and options.patterns is None and options.order is None:
-            options = replace(options, patterns=path)
-    return create_scan_from_counts(counts, options, axes, saturation)
+        if options.channel_count is None and "wavelengths" in loaders:
+            options = replace(options, wavelengths=select_array(loaders, ("wavelengths",)).ravel())
+        names_patterns = "patterns" in loaders or options.patterns_variable is not None
+    if names_patterns and options.patterns is None and options.order is None:
+        options = replace(options, patterns=path)
+    sequence = build_pattern_sequence(options)
+    has_patterns = isinstance(options.patterns, str | Path) and Path(options.patterns) == path
+    with open_arrays(path) as loaders:
+        counts = select_counts(loaders, options.variable, sequence, has_patterns)
+    return create_scan_from_counts(counts, sequence, options)
 
 
 def list_scan_files(path: Path) -> list[Path]:
@@ -158,7 +188,15 @@ def read(
     layout: str | None = None,
     patterns: Patterns | NumberSource | None = None,
     phase_count: int | None = None,
+    patterns_variable: str | None = None,
+    variable: str | None = None,
+    dtype: DTypeLike | None = None,
+    samples_per_pattern: float | str | None = None,
     columns: Sequence[str | int] | None = None,
+    pattern_column: str | int | None = None,
+    polarity_column: str | int | None = None,
+    channel_column: str | int | None = None,
+    monitor_column: str | int | None = None,
     wavelengths: NumberSource | None = None,
     frames: bool = False,
     rgb: bool = False,
@@ -173,7 +211,7 @@ def read(
     Args:
         path: A SPAS, SPIHIM or ONE-PIX directory (or one of its files, or their common prefix), a
             file of :func:`save_scan`, or raw counts in ``.npy``, ``.npz``, ``.mat``, ``.csv``,
-            ``.tsv`` or ``.txt``.
+            ``.tsv``, ``.txt`` or, with ``dtype``, raw binary.
         size: The image side, or ``(height, width)``.
         order: The order of :class:`HadamardPatterns`, the frequencies of :class:`FourierPatterns`,
             or a file that contains either.
@@ -181,11 +219,22 @@ def read(
             a partial scan require it.
         layout: See :class:`Acquisition`. The default is ``"pairs"``, or ``"single"`` for a stack of
             non-negative patterns.
-        patterns: ``"hadamard"`` (the default), ``"fourier"``, a pattern object, or a stack of
-            patterns as an array or in a TIFF, ``.npy``, ``.npz`` or ``.mat`` file.
+        patterns: ``"hadamard"`` (the default), ``"fourier"``, ``"raster"`` (a point scan), a
+            pattern object, or a stack of patterns as an array or in a TIFF, ``.npy``, ``.npz``
+            or ``.mat`` file.
         phase_count: The number of phases of each Fourier frequency; by default, 4.
+        patterns_variable: The name of the stack in a ``.mat`` or ``.npz`` file; by default, the
+            largest variable.
+        variable: The name of the readings in such a file; by default, the one that fits.
+        dtype: The sample type of a raw binary file, such as ``"float64"`` or ``">i2"``.
+        samples_per_pattern: For a trace, the nominal number, which may be fractional, or
+            ``"auto"``. The exact clock and the start are found from the trace.
         columns: The columns that contain the readings, by name or by number from 0. Two columns are
-            the positive and the negative readings, unless the channels are specified.
+            the positive and the negative readings, unless they are evidently two detectors.
+        pattern_column: The column with each row's position in ``order``, from 0 or 1.
+        polarity_column: The column that labels each row as positive or negative, or its phase.
+        channel_column: The column that labels each row's detector or wavelength.
+        monitor_column: The column of a reference detector, by which the readings are divided.
         wavelengths: The wavelength of each channel in nm, or a file that contains them.
         frames: Whether consecutive passes, or else the rows or columns, are frames of a video.
         rgb: Whether the three channels are red, green and blue.
@@ -208,21 +257,18 @@ def read(
         ...     read(f"{directory}/counts.csv", size=8, order="zigzag").patterns.indices
         tensor([0, 1, 8])
     """
+    arguments = locals()
+    options = ReadOptions(**{field.name: arguments[field.name] for field in fields(ReadOptions)})
     path = Path(path).expanduser()
-    options = PatternOptions(size, order, count, layout, patterns, phase_count)
-    if isinstance(columns, str):
-        columns = columns.split(",")
-    axes = AxisOptions(columns, frames=frames, rgb=rgb)
     if wavelengths is not None:
-        wavelength_values = read_numbers(wavelengths, "wavelengths")
-        axes = replace(axes, wavelengths=wavelength_values.ravel())
+        options = replace(options, wavelengths=read_numbers(wavelengths, "wavelengths").ravel())
     try:
         scan = _read_recorded_scan(path, saturation)
         if scan is None:
-            scan = _read_raw_counts(path, options, axes, saturation)
+            scan = _read_raw_counts(path, options)
         else:
             _check_pattern_options(scan, options)
-            scan = _apply_axis_options(scan, axes)
+            scan = _apply_axis_options(scan, options)
         if calibration is not None:
             if not isinstance(calibration, Detector):
                 calibration = load_detector(calibration)

@@ -9,12 +9,13 @@ import numpy as np
 
 from spyrit_deepem.acquisition.scan import Acquisition
 from spyrit_deepem.io.arrays import Array, read_array
-from spyrit_deepem.io.scans.constant_pattern import compute_contrast, estimate_measurements
+from spyrit_deepem.io.scans.constant_pattern import compute_contrast
 from spyrit_deepem.io.scans.spectra import (
     SPECTROMETER_SATURATION,
     create_spectral_scan,
     group_spectra,
     read_json,
+    resolve_numbering,
 )
 from spyrit_deepem.operators.hadamard import HadamardPatterns, parse_image_shape
 from spyrit_deepem.utils.safetensors_files import JsonObject
@@ -23,9 +24,9 @@ SPECTRA_SUFFIX = "_spectraldata.npz"
 METADATA_SUFFIX = "_metadata.json"
 #: The ids of a complete 1024×1024 scan take about a third of this.
 _MAX_METADATA_BYTES = 2**27
-_SPLIT_HADAMARD_PREFIX = re.compile(r"walsh|hadamard|hadam2d_cat")
-#: Sylvester numbering is assumed only if the data favour it by this many standard errors.
-_SYLVESTER_Z_SCORE = 4
+_SPLIT_HADAMARD_PREFIX = re.compile(r"walsh|hadamard|hadam2d_(cat|skew)")
+#: For a second camera, SPAS inserts up to 5 frames at the start of each period of up to 16.
+_CAMERA_GATES = [(period, count) for period in range(2, 17) for count in range(1, min(period, 6))]
 
 
 def _find_section(metadata: object, name: str) -> JsonObject:
@@ -69,7 +70,7 @@ def _parse_side(fields: JsonObject, prefix: str) -> int:
     if not _SPLIT_HADAMARD_PREFIX.match(prefix.lower()):
         raise ValueError(
             f"unsupported SPAS pattern_prefix {prefix!r}; expected 2-D split Walsh-Hadamard "
-            "patterns (Walsh, Hadamard or hadam2d_cat)"
+            "patterns (Walsh, Hadamard, hadam2d_cat or hadam2d_skew)"
         )
     if _parse_numbers(fields, "mask_index").size:
         raise ValueError("masked (free-form) SPAS scans are not supported: mask_index is not empty")
@@ -129,33 +130,21 @@ def _select_acquired_rows(spectra: Array, fields: JsonObject, pass_length: int) 
     return spectra[:row_count]
 
 
-def _resolve_numbering(counts: Array, patterns: HadamardPatterns) -> HadamardPatterns:
-    """Reinterpret the indices as Sylvester rows if the scan's large coefficients require it.
-
-    SPAS has used the prefix ``Hadamard`` for both numberings. The coefficients of a scene decay
-    with their sequency, which is true under only one of them.
-    """
-    log_sequencies = []
-    for order in ("raster", "sylvester"):
-        rows, columns = HadamardPatterns(patterns.shape, order=order).get_sequencies()
-        log_sequency = rows.log1p() + columns.log1p()
-        log_sequencies.append(log_sequency.numpy())
-    measurements = estimate_measurements(counts, patterns, "pairs").sum(0)
-    magnitudes = np.abs(measurements)
-    # Unmeasured coefficients rank lowest, since a partial scan selects the largest ones.
-    ranks = np.zeros(patterns.pixel_count)
-    ranks[patterns.indices] = 1 + magnitudes.argsort().argsort()
-    ranks -= ranks.mean()
-    sequency_differences = log_sequencies[0] - log_sequencies[1]
-    standard_error = ranks.std() * np.linalg.norm(sequency_differences)
-    if ranks @ sequency_differences <= _SYLVESTER_Z_SCORE * standard_error:
-        return patterns
-    sylvester_indices = HadamardPatterns(patterns.shape, order="sylvester").indices
-    return HadamardPatterns(patterns.shape, order=sylvester_indices[patterns.indices])
-
-
-def _swap_pairs(counts: Array) -> Array:
-    return counts[..., np.arange(counts.shape[-1]) ^ 1]
+def _remove_camera_frames(spectra: Array, fields: JsonObject, pass_length: int) -> Array:
+    """Remove the frames of a second camera from the repeats; SPAS does so in the first pass only."""
+    frame_count = _parse_integer(fields, "pattern_amount") if fields.get("pattern_amount") else 0
+    later_count = len(spectra) - pass_length
+    if not pass_length < frame_count <= later_count or later_count % frame_count:
+        return spectra
+    repeats = spectra[pass_length:].reshape(-1, frame_count, *spectra.shape[1:])
+    brightness = repeats[0].reshape(frame_count, -1).sum(1)
+    choices = [np.flatnonzero(np.arange(frame_count) % gate >= n) for gate, n in _CAMERA_GATES]
+    # One more frame makes the length even. The spectrometer is dark during the camera's frames.
+    choices = [rows[:pass_length] for rows in choices if len(rows) - pass_length in (0, 1)]
+    if not choices:
+        return spectra
+    rows = max(choices, key=lambda rows: brightness[rows].sum())
+    return np.concatenate([spectra[:pass_length], *repeats[:, rows]])
 
 
 def read_spas(files: Sequence[Path], saturation: float | None) -> Acquisition:
@@ -180,14 +169,16 @@ def read_spas(files: Sequence[Path], saturation: float | None) -> Acquisition:
     pattern_ids = _parse_pattern_ids(fields, side)
     wavelengths = _parse_numbers(fields, "wavelengths")
     spectra = np.atleast_1d(read_array(spectra_path, ("spectral_data", "arr_0")))
+    spectra = _remove_camera_frames(spectra, fields, len(pattern_ids))
     spectra = _select_acquired_rows(spectra, fields, len(pattern_ids))
     indices, passes = group_spectra(spectra, pattern_ids, 2)
     patterns = HadamardPatterns(side, order=indices)
     if prefix.lower().startswith("hadamard"):
-        patterns = _resolve_numbering(passes[0], patterns)
+        # SPAS has used this prefix for both numberings.
+        patterns = resolve_numbering(passes[0], patterns)
     # Inverted patterns swap the pairs, unless the detector is on the DMD's other arm.
     if "_inv" in prefix.lower() and compute_contrast(passes[0], patterns, "pairs") < 0:
-        passes = [_swap_pairs(counts) for counts in passes]
+        passes = [counts[:, np.arange(counts.shape[1]) ^ 1] for counts in passes]
     if saturation is None:
         saturation = SPECTROMETER_SATURATION
     recorded_wavelengths = wavelengths if wavelengths.size else None

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from spyrit_deepem.acquisition.scan import Acquisition
-from spyrit_deepem.io.arrays import Array, check_file_size
-from spyrit_deepem.io.scans.constant_pattern import check_repeats
+from spyrit_deepem.calibration.evidence import DECISIVE_LOG_EVIDENCE, compute_log_evidence
+from spyrit_deepem.io.arrays import Array, check_file_size, pad_with_nan
+from spyrit_deepem.io.scans.constant_pattern import check_repeats, sample_channels
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 #: The full scale of the instruments' 16-bit spectrometers.
 SPECTROMETER_SATURATION = 65535
@@ -80,15 +82,20 @@ def group_spectra(spectra: Array, pattern_ids: Array, group_size: int) -> tuple[
     # A last pass counts only if it contains a complete group.
     start_limit = len(spectra) - last_rows.min()
     for start in range(0, start_limit, pass_length):
-        block = spectra[start : start + pass_length]
-        if len(block) <= rows.max():
-            padding_shape = (pass_length - len(block), block.shape[1])
-            padding = np.full(padding_shape, np.nan, np.float32)
-            block = np.concatenate([block, padding])
+        counts = spectra[start : start + pass_length].T
+        counts = pad_with_nan(counts, max(counts.shape[1], rows.max() + 1))
         # A slice avoids a copy of the spectra in the usual case.
-        sorted_block = block[: len(rows)] if is_sorted else block[rows]
-        passes.append(sorted_block.T)
+        passes.append(counts[:, : len(rows)] if is_sorted else counts[:, rows])
     return indices[is_acquired], passes
+
+
+def resolve_numbering(counts: Array, patterns: HadamardPatterns) -> HadamardPatterns:
+    """Reinterpret sequency indices as Sylvester's rows, if the ``(L, T)`` pairs decisively are."""
+    sylvester_indices = HadamardPatterns(patterns.shape, order="sylvester").indices
+    alternative = HadamardPatterns(patterns.shape, order=sylvester_indices[patterns.indices])
+    sums = sample_channels(counts).sum(0, keepdims=True)
+    evidence = [compute_log_evidence(sums, item, "pairs")[0] for item in (patterns, alternative)]
+    return alternative if evidence[1] > evidence[0] + DECISIVE_LOG_EVIDENCE else patterns
 
 
 def create_spectral_scan(

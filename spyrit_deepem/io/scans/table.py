@@ -1,95 +1,146 @@
-"""Parsing of numeric tables in text files, as loggers, spreadsheets and pandas write them."""
+"""Tables of cells, and their tokenisation from text as loggers and spreadsheets write it."""
 
 import csv
 import re
 import reprlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from spyrit_deepem.io.arrays import Array, check_file_size
-from spyrit_deepem.io.scans.column_names import Role, classify_column, parse_wavelength
+from spyrit_deepem.io.scans.column_names import AXIS_ROLES, classify_column, count_known_names
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
+BINARY_ADVICE = "for raw binary samples, specify dtype (--dtype float64)"
 #: Parsing creates a Python object per cell, which takes over ten times the size of the file.
 _MAX_TEXT_BYTES = 2**28
-#: The delimiter is determined from the last lines, which are data rather than titles.
-_SAMPLED_LINE_COUNT = 200
+#: The structure is determined from this many lines of the second half, which are not titles.
+_SAMPLED_LINE_COUNT = 256
+#: A spectrometer's table has too many names for a one-line message.
+_MAX_LISTED_LABELS = 16
 _MISSING_CELLS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 #: A spreadsheet's error values, such as #DIV/0! and #N/A, are cells and not comments.
 _COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
-_TEXT_CELL = re.compile(r"[^\W\d_]|\d:\d\d|\d[-/.]\d+[-/.]\d|^[-+]$")
-_DECIMAL_COMMA_CELL = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?")
-_THOUSANDS_CELL = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_SHORT_INTEGER_CELL = re.compile(r"[-+]?[1-9]\d{0,2}")
-_AXIS_ROLES = (Role.TIME, Role.PATTERN_INDEX, Role.WAVELENGTH)
-_DEGREES_PER_CYCLE = 360
-#: Phase-shifting requires three phases; two columns are a pair.
-_MIN_PHASE_COUNT = 3
-#: Readings that are zero except for one final count are sorted too, but increase only once.
-_MIN_INCREASE_COUNT = 2
+_NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)")
+_DECIMAL_COMMA_LINE = re.compile(r"(\s*[-+]?\d+(,\d+([eE][-+]?\d+)?)?(?!\S))*\s*")
+#: A fifth of all first decimals are 8 or 9. Counts that reach them half as often also exceed 9.
+_MIN_HIGH_DIGIT_FRACTION = 0.1
+_GROUPED_INTEGER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-class _Row(NamedTuple):
-    line_number: int
-    cells: list[str]
+def parse_number(cell: str) -> float | None:
+    """Parse a cell, which may have a decimal comma; NaN if it is missing, and None for text."""
+    if cell.lower() in _MISSING_CELLS:
+        return np.nan
+    try:
+        return float(_NUMPY_SCALAR.sub(r"\1", cell).replace(",", ".").replace("−", "-"))
+    except ValueError:
+        return None
 
 
 @dataclass(frozen=True)
 class Table:
-    """The numbers in a text file.
+    """The cells of a text file, or the numbers of an array.
 
     Attributes:
-        values: ``(rows, columns)``, with NaN for missing cells.
+        cells: ``(rows, columns)``: strings as objects, or numbers.
         names: The name of each column; all are empty if there is no header.
-        blank_rows: The line number of each row that consists of delimiters only, by row index.
+        numeric_columns: The indices of the columns that mostly contain numbers.
+        line_numbers: The line of each row of a text file.
+        blank_rows: The indices of the rows without content: spacing, or missing readings.
+        delimiter: The delimiter of a text file.
     """
 
-    values: Array
+    cells: Array
     names: list[str]
-    blank_rows: dict[int, int]
+    numeric_columns: list[int]
+    line_numbers: Sequence[int] = ()
+    blank_rows: Sequence[int] = ()
+    delimiter: str = ""
+
+    def format_labels(self, indices: Sequence[int]) -> str:
+        """List the names, or else the numbers, of some columns for an error message."""
+        labels = [repr(self.names[index] or str(index)) for index in indices[:_MAX_LISTED_LABELS]]
+        return ", ".join(labels) + (", ..." if len(indices) > len(labels) else "")
+
+    def find_column(self, label: str | int, option: str) -> int:
+        """Return the index of a name, ignoring case, or of a number; ``option`` is its source."""
+        names = [name.casefold() for name in self.names]
+        text = str(label).strip().casefold()
+        if isinstance(label, str) and text and names.count(text) == 1:
+            return names.index(text)
+        if text.isdecimal() and int(text) < len(names):
+            return int(text)
+        raise ValueError(
+            f"{option} (--{option.replace('_', '-')}) has {label!r}; expected a unique name among "
+            f"{self.format_labels(range(len(names)))}, or a number from 0 to {len(names) - 1}"
+        )
+
+    def _reject_thousands_separators(self, cells: Array) -> None:
+        """Reject ``1.283`` beside ``323``, and ``1,283`` unless semicolons are the delimiter."""
+        text = "\n".join(cells)
+        # Any other number of decimals shows that the mark is a decimal mark.
+        if re.search(f"(?m)^(?!{_GROUPED_INTEGER}).*[.,]", text):
+            return
+        match = re.search(f"(?m)^{_GROUPED_INTEGER}", text)
+        has_ambiguous_comma = "," in text and self.delimiter != ";"
+        if match and (has_ambiguous_comma or re.search(r"(?m)^[-+]?[1-9]\d{0,2}$", text)):
+            line_number = self.line_numbers[np.argwhere(self.cells == match[0])[0, 0]]
+            raise ValueError(
+                f"line {line_number}: {match[0]!r} may contain a thousands separator or a decimal "
+                "mark; save the numbers with decimal points and without thousands separators"
+            )
+
+    def parse_columns(self, indices: list[int]) -> Array:
+        """Return the numbers of some columns; raise ``ValueError`` for any other cell in them."""
+        # A trace can fill the memory, so it is not copied.
+        cells = self.cells if indices == list(range(len(self.names))) else self.cells[:, indices]
+        if cells.dtype != object:
+            return cells
+        for series in cells.T if len(cells) >= len(indices) else cells:
+            self._reject_thousands_separators(series)
+        try:
+            return cells.astype(np.float64)
+        except ValueError:
+            numbers = np.frompyfunc(parse_number, 1, 1)(cells)
+        for row, column in np.argwhere(np.equal(numbers, None)):
+            excerpt = reprlib.repr(cells[row, column])
+            raise ValueError(f"line {self.line_numbers[row]}: {excerpt} is not a plain number")
+        return numbers.astype(np.float64)
 
     def drop_blank_rows(self) -> Array:
-        """Return the values without the rows that consist of delimiters only."""
-        return np.delete(self.values, list(self.blank_rows), 0)
+        """Return the numbers of all numeric columns, without the blank rows."""
+        return np.delete(self.parse_columns(self.numeric_columns), self.blank_rows, 0)
 
 
 def _has_decimal_commas(lines: Sequence[str]) -> bool:
     """Check whether the commas in ``lines`` are decimal marks rather than delimiters."""
-    numeric_rows = [
-        cells
-        for cells in map(str.split, lines)
-        if all(_DECIMAL_COMMA_CELL.fullmatch(cell) or cell.isdigit() for cell in cells)
-    ]
-    # One line may be a header.
-    if len(numeric_rows) < len(lines) - 1:
+    if not all(map(_DECIMAL_COMMA_LINE.fullmatch, lines)):
         return False
-    # Commas are decimal marks if spaces separate the numbers, or if a leading zero follows one.
-    return any(len(cells) > 1 or re.search(r",0\d", cells[0]) for cells in numeric_rows)
+    decimals = re.findall(r",(\d+)", "\n".join(lines))
+    is_one_digit = all(len(digits) == 1 for digits in decimals)
+    high_digit_fraction = (decimals.count("8") + decimals.count("9")) / len(decimals)
+    if is_one_digit and high_digit_fraction > _MIN_HIGH_DIGIT_FRACTION:
+        return True
+    # They are decimal marks if spaces separate the numbers, or if a leading zero follows one.
+    return any(re.search(r"\d\s+\S|,0\d", line) for line in lines)
 
 
-def _detect_delimiter(lines: Sequence[str]) -> str | None:
-    """Return the first delimiter that most lines contain, or None for whitespace."""
-    sample = lines[-_SAMPLED_LINE_COUNT:]
+def _detect_delimiter(lines: Sequence[str]) -> str:
+    """Return the first delimiter that most lines contain, or a space."""
     for delimiter in ";\t|,":
-        matching_lines = [line for line in sample if delimiter in line]
-        is_majority = len(matching_lines) > len(sample) / 2
-        if not is_majority:
-            continue
-        if delimiter == "," and _has_decimal_commas(matching_lines):
-            return None
-        return delimiter
-    return None
+        if sum(delimiter in line for line in lines) > len(lines) / 2:
+            return " " if delimiter == "," and _has_decimal_commas(lines) else delimiter
+    return " "
 
 
-def _split_line(line: str, delimiter: str | None) -> list[str]:
-    if delimiter is None:
-        return [cell.strip('"') for cell in line.split()]
-    if '"' not in line:
-        return [cell.strip() for cell in line.split(delimiter)]
+def _split_line(line: str, delimiter: str) -> list[str]:
+    """Tokenise one line, so that an unbalanced quote cannot swallow the following ones."""
+    if delimiter == " " or not line.strip(" "):
+        line = " ".join(line.split())
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
@@ -97,208 +148,107 @@ def _split_line(line: str, delimiter: str | None) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _parse_number(cell: str) -> float | None:
-    if cell.lower() in _MISSING_CELLS:
-        return np.nan
-    try:
-        return float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        return None
+def _is_name(cell: str) -> bool:
+    return parse_number(cell) is None and not cell.startswith("#")
 
 
-def _read_lines(path: Path) -> list[str]:
-    check_file_size(path, _MAX_TEXT_BYTES, " for text; use .npy")
-    text = path.read_text("utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise ValueError("the file contains NUL bytes, so it is not UTF-8 text; save it as UTF-8")
-    return text.split("\n")
+def _find_numeric_columns(rows: Sequence[list[str]]) -> list[int]:
+    """List the columns that are not mostly text. An empty one counts only between others."""
+    columns = [list(filter(None, cells)) for cells in zip(*rows, strict=True)]
+    is_text = [2 * sum(map(_is_name, cells)) > len(cells) for cells in columns]
+    filled = [index for index, cells in enumerate(columns) if cells and not is_text[index]]
+    if not filled:
+        raise ValueError(f"found no row of numbers; the last is {reprlib.repr(rows[-1:])}")
+    return [index for index in range(filled[0], filled[-1] + 1) if not is_text[index]]
 
 
-def _is_text_column(cells: Sequence[str]) -> bool:
-    filled_cells = filter(None, cells)
-    return any(cells) and all(
-        _parse_number(cell) is None and _TEXT_CELL.search(cell) for cell in filled_cells
-    )
-
-
-def _find_text_columns(rows: Sequence[_Row]) -> set[int]:
-    """Find the columns, such as notes and dates, whose second half contains only text."""
-    last_rows = rows[len(rows) // 2 :]
-    filled_rows = [row.cells for row in last_rows if any(row.cells)]
-    columns = zip(*filled_rows, strict=False)
-    return {index for index, cells in enumerate(columns) if _is_text_column(cells)}
-
-
-def _drop_cells(cells: Sequence[str], indices: set[int]) -> list[str]:
-    return [cell for index, cell in enumerate(cells) if index not in indices]
+def _is_title(cells: Sequence[str], numeric_columns: Sequence[int]) -> bool:
+    """Distinguish a title or a header, even ``time,500,520``, from data with an invalid cell."""
+    if len(cells) <= numeric_columns[-1]:
+        return any(cells)
+    filled_cells = [cells[index] for index in numeric_columns if cells[index]]
+    names = list(filter(_is_name, filled_cells))
+    are_axis_names = all(classify_column(name) in AXIS_ROLES for name in names)
+    return bool(names) and (are_axis_names or len(names) == len(filled_cells))
 
 
 def _is_numbered_header(cells: Sequence[str]) -> bool:
     """Check for a header such as pandas' ``0,1``, or the phases ``0,90,180,270``."""
-    labels = cells if cells[0] else cells[1:]
-    if len(labels) < 2 or labels[0] not in ("0", "1") or not all(map(str.isdecimal, labels)):
+    labels = [cell for cell in cells if cell and not cell.startswith("Unnamed: ")]
+    count = len(labels)
+    if count < 2 or not all(map(str.isdecimal, labels)):
         return False
-    numbers = [float(label) for label in labels]
-    steps = set(np.diff(numbers))
-    phase_step = _DEGREES_PER_CYCLE / len(labels)
-    lists_phases = len(labels) >= _MIN_PHASE_COUNT and steps == {phase_step}
-    return steps == {1} or lists_phases
-
-
-def _is_data_row(cells: Sequence[str]) -> bool:
-    return any(cells) and all(_parse_number(cell) is not None for cell in cells)
-
-
-def _is_header(cells: Sequence[str]) -> bool:
-    """Distinguish a header, such as ``time,500,520``, from numbers with an invalid cell."""
-    names = [cell for cell in cells if _parse_number(cell) is None]
-    filled_cells = [cell for cell in cells if cell]
-    has_numbers = len(names) < len(filled_cells)
-    return not has_numbers or all(classify_column(name) in _AXIS_ROLES for name in names)
-
-
-def _split_header(rows: Sequence[_Row], numbered_header: bool) -> tuple[list[str], Sequence[_Row]]:
-    """Separate the header, if there is one, from the data rows; titles are dropped."""
-    start = next((index for index, row in enumerate(rows) if _is_data_row(row.cells)), None)
-    if start is None:
-        example = f"; the last row is {reprlib.repr(rows[-1].cells)}" if rows else ""
-        raise ValueError(f"found no row of numbers{example}")
-    stop = 1 + max(index for index, row in enumerate(rows) if any(row.cells))
-    titles = [row for row in rows[:start] if any(row.cells)]
-    has_header = bool(titles) and len(titles[-1].cells) == len(rows[start].cells)
-    # A spreadsheet pads a title with empty cells.
-    has_names = has_header and all(titles[-1].cells[1:])
-    is_numbered = numbered_header and stop - start > 1 and _is_numbered_header(rows[start].cells)
-    if is_numbered and not has_names:
-        return rows[start].cells, rows[start + 1 : stop]
-    if not has_header:
-        return [], rows[start:stop]
-    if _is_header(titles[-1].cells):
-        return titles[-1].cells, rows[start:stop]
-    # The row is invalid data, which the caller reports.
-    return [], [titles[-1], *rows[start:stop]]
-
-
-def _find_comment_header(comment: str, delimiter: str | None) -> list[str]:
-    """Return the cells of a comment if they name the readings, as ``numpy.savetxt`` allows."""
-    if not _COMMENT.match(comment):
-        return []
-    cells = _split_line(comment.strip().removeprefix("#"), delimiter)
-    names_readings = any(
-        classify_column(cell) not in (*_AXIS_ROLES, Role.UNKNOWN) for cell in cells
+    phases = range(0, 360, 360 // count) if 2 < count <= 360 else ()
+    return any(
+        list(map(int, labels)) == list(r) for r in (range(count), range(1, count + 1), phases)
     )
-    return cells if names_readings or all(map(parse_wavelength, cells)) else []
 
 
-def _parse_row(row: _Row, first_row: _Row) -> list[float]:
-    column_count = len(first_row.cells)
-    if not any(row.cells):
-        return [np.nan] * column_count
-    if len(row.cells) != column_count:
-        raise ValueError(
-            f"line {row.line_number} has {len(row.cells)} values, "
-            f"but line {first_row.line_number} has {column_count}"
-        )
-    numbers = []
-    for cell in row.cells:
-        number = _parse_number(cell)
-        if number is None:
-            raise ValueError(f"line {row.line_number}: {reprlib.repr(cell)} is not a plain number")
-        numbers.append(number)
-    return numbers
-
-
-def find_monotonic_columns(values: Array) -> Array:
-    """Mark the columns that increase and never decrease, as times and counters do.
-
-    The first row is ignored, since it may be a header.
-    """
-    steps = np.diff(values[1:].astype(np.float64), axis=0)
-    is_sorted = (steps >= 0).all(0)
-    increase_counts = (steps > 0).sum(0)
-    required_count = np.clip(len(steps), 1, _MIN_INCREASE_COUNT)
-    return is_sorted & (increase_counts >= required_count)
-
-
-def _reject_thousands_separators(rows: Sequence[_Row], table: Table, delimiter: str | None) -> None:
-    """Reject ``1.283`` beside ``323``, and ``1,283`` unless semicolons imply a decimal comma."""
-    # In a wide table, a short column of readings is often sorted by chance.
-    is_tall = len(rows) > table.values.shape[1]
-    is_axis = find_monotonic_columns(table.values) & is_tall
-    is_axis |= [classify_column(name) in _AXIS_ROLES for name in table.names]
-    axis_columns = set(np.flatnonzero(is_axis).tolist())
-    marked_cell = None
-    has_short_integer = False
-    for row in rows:
-        for cell in _drop_cells(row.cells, axis_columns):
-            if "," not in cell and "." not in cell:
-                has_short_integer |= bool(_SHORT_INTEGER_CELL.fullmatch(cell))
-            elif not _THOUSANDS_CELL.fullmatch(cell):
-                # Any other number of decimals shows that the mark is a decimal mark.
-                return
-            elif marked_cell is None:
-                marked_cell = (row.line_number, cell)
-    if marked_cell is None:
-        return
-    line_number, cell = marked_cell
-    has_ambiguous_comma = "," in cell and delimiter != ";"
-    if has_short_integer or has_ambiguous_comma:
-        raise ValueError(
-            f"line {line_number}: {cell!r} may contain a thousands separator or a "
-            "decimal mark; save the numbers with decimal points and without thousands separators"
-        )
-
-
-def _trim_empty_margins(table: Table) -> Table:
-    """Drop empty outer columns. An empty column between others is a channel without readings."""
-    is_empty = np.isnan(table.values).all(0)
-    is_named = np.array(table.names) != ""
-    used_indices = np.flatnonzero(is_named | ~is_empty)
-    if used_indices.size == 0:
-        raise ValueError("found no row of numbers; all cells are missing")
-    used_range = slice(used_indices[0], used_indices[-1] + 1)
-    return Table(table.values[:, used_range], table.names[used_range], table.blank_rows)
+def _find_data_start(rows: Sequence[list[str]], numeric_columns: Sequence[int]) -> int:
+    """Return the index after the last title that precedes the first row of valid numbers."""
+    start = 0
+    for index, cells in enumerate(rows):
+        if _is_title(cells, numeric_columns):
+            start = index + 1
+        elif any(cells) and all(parse_number(cells[i] or "?") is not None for i in numeric_columns):
+            break
+    return start
 
 
 def read_table(path: Path, *, numbered_header: bool = True) -> Table:
-    """Read the numbers of a text file; titles, comments and columns of text are skipped.
+    """Tokenise a text file; titles and comments are skipped.
 
     Args:
         path: The file.
         numbered_header: Whether a first row such as ``0,1`` is a header.
 
-    Returns:
-        The table.
-
     Raises:
-        ValueError: If a row has an invalid or ambiguous number, or another length than the first.
+        ValueError: If the file has no numbers, or its rows differ in length.
     """
-    lines = _read_lines(path)
-    content = {
-        number: line
-        for number, line in enumerate(lines, 1)
-        if line.strip() and not _COMMENT.match(line)
-    }
-    delimiter = _detect_delimiter(list(content.values()))
-    rows = [_Row(number, _split_line(line, delimiter)) for number, line in content.items()]
-    text_columns = _find_text_columns(rows)
-    if text_columns:
-        rows = [_Row(row.line_number, _drop_cells(row.cells, text_columns)) for row in rows]
-    names, data_rows = _split_header(rows, numbered_header)
-    if not names and data_rows[0].line_number > 1:
-        previous_line = lines[data_rows[0].line_number - 2]
-        comment_cells = _find_comment_header(previous_line, delimiter)
-        names = _drop_cells(comment_cells, text_columns)
-    reference_row = next(row for row in data_rows if any(row.cells))
-    values = np.array([_parse_row(row, reference_row) for row in data_rows], np.float64)
-    if len(names) != values.shape[1]:
-        names = [""] * values.shape[1]
-    # In a single column, pandas writes a missing value as "".
-    blank_rows = {
-        index: row.line_number
-        for index, row in enumerate(data_rows)
-        if delimiter is not None and not text_columns and not any(row.cells)
-    }
-    table = Table(values, names, blank_rows)
-    _reject_thousands_separators(data_rows, table, delimiter)
-    return _trim_empty_margins(table)
+    check_file_size(path, _MAX_TEXT_BYTES, f" for text; use .npy or, {BINARY_ADVICE}")
+    text = path.read_text("utf-8-sig", errors="replace")
+    if "\0" in text:
+        raise ValueError(f"the file has NUL bytes; save text as UTF-8 or, {BINARY_ADVICE}")
+    all_lines = text.split("\n")
+    lines = {n: line for n, line in enumerate(all_lines, 1) if not _COMMENT.match(line)}
+    filled_lines = [line for line in lines.values() if line.strip(' \t;,|"')]
+    step = 1 + len(filled_lines) // (2 * _SAMPLED_LINE_COUNT)
+    sample = filled_lines[len(filled_lines) // 2 :: step]
+    delimiter = _detect_delimiter(sample)
+    sampled_rows = [_split_line(line, delimiter) for line in sample]
+    length_counts = Counter(map(len, sampled_rows))
+    width = max(length_counts, key=lambda length: length * length_counts[length], default=0)
+    numeric_columns = _find_numeric_columns([row for row in sampled_rows if len(row) == width])
+    # An empty line can be a missing reading only in a single column.
+    line_numbers = [number for number, line in lines.items() if width == 1 or line.strip()]
+    rows = [_split_line(lines[number], delimiter) for number in line_numbers]
+    if line_numbers[-1] == len(all_lines) and len(rows[-1]) < width:
+        # The logger is still writing this line.
+        rows.pop()
+    while not any(rows[-1]):
+        rows.pop()
+    start = _find_data_start(rows, numeric_columns)
+    if start == len(rows):
+        raise ValueError(f"found no row of numbers; the last is {reprlib.repr(rows[-1])}")
+    # A row of units may follow the names.
+    headers = [row for row in rows[:start][-2:] if len(row) > numeric_columns[-1]]
+    previous_line = all_lines[line_numbers[start] - 2]
+    if line_numbers[start] > 1 and _COMMENT.match(previous_line):
+        # numpy.savetxt writes its header as a comment.
+        comment_cells = _split_line(previous_line.strip().removeprefix("#"), delimiter)
+        headers += [comment_cells] * (len(comment_cells) == width)
+    has_names = bool(headers) and all(headers[-1][index] for index in numeric_columns[1:])
+    if numbered_header and not has_names and rows[start + 1 :] and _is_numbered_header(rows[start]):
+        headers = [rows[start]]
+        start += 1
+    header = max(reversed(headers), key=count_known_names, default=[])
+    rows = [row if any(row) else [""] * width for row in rows[start:]]
+    line_numbers = line_numbers[start:]
+    for number, row in zip(line_numbers, rows, strict=False):
+        if len(row) != width:
+            raise ValueError(f"line {number} has {len(row)} values; expected {width}")
+    cells = np.array(rows, object)
+    # Without a header, text beside empty cells may be a title that a spreadsheet has padded.
+    blank_rows = np.flatnonzero(((cells if header else cells[:, numeric_columns]) == "").all(1))
+    names = [*header, *[""] * width][:width]
+    return Table(cells, names, numeric_columns, line_numbers, blank_rows.tolist(), delimiter)

@@ -9,7 +9,6 @@ from instruments import CUBE, PATTERNS, WAVELENGTHS, simulate_spectra
 from oracles import build_walsh_matrix
 
 import spyrit_deepem as em
-from spyrit_deepem.io.scans.constant_pattern import estimate_measurements
 
 SPECTRA = simulate_spectra()
 COUNTS = SPECTRA[:, 1]
@@ -207,10 +206,9 @@ def test_wavelengths_come_from_the_archive_or_the_argument(tmp_path):
 @pytest.mark.parametrize(
     ("stored_counts", "options", "message"),
     [
-        (COUNTS[:-1], {}, r"\(127,\).*--layout"),
+        (COUNTS[:-1], {"layout": "blocks"}, r"\(127,\).*--layout"),
         (COUNTS, {"size": 4}, "do not match: there are readings for 4 repeats"),
         (SPECTRA, {"rgb": True}, "3 channels"),
-        (COUNTS, {"frames": True}, "time axis"),
         (np.ones((2, 3, 128)), {}, r"\(2, 3, 128\).*--frames"),
         (COUNTS, {"layout": "zigzag"}, "unknown layout 'zigzag'"),
         (COUNTS, {"patterns": "fourrier", "order": None}, "unknown patterns .* 'fourrier'"),
@@ -227,7 +225,50 @@ def test_counts_that_do_not_fit_raise_with_the_cause(tmp_path, stored_counts, op
         save_and_read_array(tmp_path, stored_counts, **options)
 
 
-@pytest.mark.parametrize(("channel_count", "expected_count"), [(5, 5), (63, 32), (2048, 32)])
-def test_structure_checks_sample_at_most_32_channels(channel_count, expected_count):
-    counts = np.ones((channel_count, 128))
-    assert estimate_measurements(counts, PATTERNS, "pairs").shape == (expected_count, 64)
+@pytest.mark.filterwarnings("ignore:the scan was interrupted")
+@given(
+    length=st.integers(20, 384),
+    layout=st.sampled_from(["pairs", "differences"]),
+    channel_count=st.sampled_from([1, 5]),
+    frames=st.booleans(),
+)
+def test_file_that_ends_anywhere_keeps_what_is_complete(
+    tmp_path_factory, length, layout, channel_count, frames
+):
+    scan = em.simulate(CUBE[:channel_count], PATTERNS, 50, repeats=6, layout=layout)
+    rows = np.concatenate(scan.passes, -1).T[:length]
+    options = {"wavelengths": WAVELENGTHS[:channel_count], "frames": frames, "layout": layout}
+    actual = save_and_read_array(tmp_path_factory.mktemp("growing"), rows, count=64, **options)
+    group_size = 2 if layout == "pairs" else 1
+    unit = 64 * group_size if frames and length > 64 * group_size else group_size
+    expected = rows[: length - length % unit]
+    assert actual.patterns == em.HadamardPatterns(16, min(64, length // group_size))
+    readings = np.concatenate(actual.counts if frames else actual.passes, -1).T
+    assert np.array_equal(readings[: len(expected)], expected)
+    assert np.isnan(readings[len(expected) :]).all()
+
+
+def test_file_that_ends_inside_a_pair_warns(tmp_path):
+    with pytest.warns(UserWarning, match="last 1 readings are ignored"):
+        scan = save_and_read_array(tmp_path, COUNTS[:-1])
+    assert np.array_equal(scan.counts, COUNTS[:-2])
+
+
+def test_interrupted_blocks_keep_their_positions(tmp_path):
+    blocks = COUNTS.reshape(-1, 2).T.ravel()
+    with pytest.warns(UserWarning, match="100 of the 128 readings"):
+        scan = save_and_read_array(tmp_path, blocks[:100], layout="blocks", count=64)
+    assert np.array_equal(scan.counts, np.r_[blocks[:100], np.full(28, np.nan)], equal_nan=True)
+
+
+def test_raster_scan_has_no_size_limit_and_survives_saving(tmp_path):
+    image = em.samples.photograph("camera", 160).numpy()[:, :130]
+    options = {"patterns": "raster", "size": image.shape, "order": None}
+    em.save_scan(save_and_read_array(tmp_path, image.ravel(), **options), tmp_path / "saved.npz")
+    scan = em.read(tmp_path / "saved.npz")
+    assert np.array_equal(scan.patterns.adjoint(scan.stack_passes()[0]), image)
+
+
+def test_raster_scan_may_be_stored_as_its_image(tmp_path):
+    scan = save_and_read_array(tmp_path, CUBE[0], patterns="raster", order=None)
+    assert np.array_equal(scan.counts, CUBE[0].ravel())

@@ -35,6 +35,7 @@ def test_scan_is_found_by_directory_file_or_prefix(tmp_path, name):
         {"patterns": str(ONE_BASED_IDS), "prefix": "Hadamard_16x16"},
         {"prefix": "Hadamard_16x16"},
         {"prefix": "hadam2d_cat_512_16x16"},
+        {"prefix": "hadam2d_skew_512_16x16"},
         {"prefix": "Walsh_inv_16x16"},
         {"pattern_amount": 138},
     ],
@@ -167,3 +168,14 @@ def test_missing_file_is_named(tmp_path):
     (write_spas(tmp_path, SPECTRA) / "obj_metadata.json").unlink()
     with pytest.raises(ValueError, match=r"obj_metadata\.json is missing"):
         em.read(tmp_path)
+
+
+@pytest.mark.parametrize(("period", "frame_count"), [(16, 1), (16, 2), (8, 1), (12, 3)])
+def test_camera_frames_are_removed_from_later_repeats(tmp_path, period, frame_count):
+    passes = np.split(simulate_spectra(repeats=3), 3)
+    positions = np.arange(0, 128, period - frame_count).repeat(frame_count)
+    positions = np.r_[positions, [128] * (len(positions) % 2)].astype(int)
+    later_passes = [np.insert(spectra, positions, 700, 0) for spectra in passes[1:]]
+    spectra = np.concatenate([passes[0], *later_passes])
+    scan = em.read(write_spas(tmp_path, spectra, pattern_amount=len(later_passes[0])))
+    assert np.array_equal(scan.passes, np.swapaxes(passes, 1, 2))

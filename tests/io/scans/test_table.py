@@ -35,6 +35,10 @@ def read_text(directory, content, **options):
         format_rows("{},00 {},00\n"),
         format_rows("{},00\n", COUNTS),
         format_rows("{},00\t", COUNTS),
+        format_rows("np.int64({})\n", COUNTS),
+        format_rows("{1},{0}\n", head="neg,pos\nV,V\n"),
+        format_rows("{},{},3.5,2.5\n", head="pos,neg,pos_std,neg_std\n"),
+        format_rows("{},{}\n", tail="12"),
         format_rows("{},{},fine\n", head="plus,minus,note\n"),
         format_rows('"{}"\t"{}"\n\n'),
         format_rows("  {}   {}\n", head="# exposure 20 ms\n"),
@@ -190,3 +194,44 @@ def test_ambiguous_table_raises_with_the_cause(tmp_path, content, message):
 def test_unknown_column_lists_the_names(tmp_path):
     with pytest.raises(ValueError, match=r"'c'.*'a', 'b'"):
         read_text(tmp_path, format_rows("{},{}\n", head="a,b\n"), columns=["c"])
+
+
+@pytest.mark.parametrize("layout", ["pairs", "differences"])
+@pytest.mark.parametrize("header", ["timestamp,counts\n", ""])
+def test_empty_first_reading_is_missing(tmp_path, layout, header):
+    counts = COUNTS if layout == "pairs" else PAIRS[:, 0] - PAIRS[:, 1]
+    content = format_rows("12:00:{t:06.3f},{}\n", ["", *counts[1:]], header)
+    scan = read_text(tmp_path, content, layout=layout, count=None if header else 64)
+    assert np.array_equal(scan.counts, [np.nan, *counts[1:]], equal_nan=True)
+
+
+@pytest.mark.parametrize("scale", [0.001, 0.1, 7.3])
+def test_one_column_with_one_decimal_after_a_comma_is_one_channel(tmp_path, scale):
+    values = (scale * np.random.default_rng(0).uniform(0, 9000, 128)).round(1)
+    scan = read_text(tmp_path, format_rows("{:.1f}\n", values).replace(".", ","))
+    assert np.array_equal(scan.counts, values)
+
+
+@given(indices=st.sets(st.integers(2, 60), min_size=1, max_size=3), are_missing=st.booleans())
+def test_empty_lines_in_one_column_never_shift_the_patterns(tmp_path_factory, indices, are_missing):
+    lines = [str(value) for value in COUNTS]
+    expected = COUNTS.astype(float)
+    for index in sorted(indices, reverse=True):
+        lines[index : index + are_missing] = [""]
+        expected[index] *= np.nan if are_missing else 1
+    try:
+        scan = read_text(tmp_path_factory.mktemp("blank"), "\n".join(lines))
+    except ValueError as error:
+        assert "is blank" in str(error)
+        scan = read_text(tmp_path_factory.mktemp("blank"), "\n".join(lines), count=64)
+    assert np.array_equal(scan.counts, expected, equal_nan=True)
+
+
+def test_unselected_column_is_not_parsed(tmp_path):
+    content = format_rows("{},{n}\n", COUNTS, "value,note\n").replace(",7\n", ",12;13\n")
+    assert np.array_equal(read_text(tmp_path, content, columns=["value"]).counts, COUNTS)
+
+
+def test_two_selected_detectors_are_channels(tmp_path):
+    content = format_rows("{1},{2},7\n", SPECTRA, "left,right,gain\n")
+    assert np.array_equal(read_text(tmp_path, content, columns="left,right").counts, SPECTRA.T[1:3])
