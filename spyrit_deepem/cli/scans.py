@@ -83,7 +83,7 @@ def _add_pattern_arguments(
     add_argument(
         "--patterns",
         metavar="KIND_OR_FILE",
-        help="hadamard (default), fourier, raster, or a stack of patterns (.tif, .npy, .npz or .mat)",
+        help="hadamard (default), fourier, raster, or a stack of images (.tif, .npy, .npz or .mat)",
     )
     add_argument(
         "--phases",

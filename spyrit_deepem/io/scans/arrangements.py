@@ -65,7 +65,7 @@ def is_counter(values: Array) -> bool:
 
 
 def find_reading_columns(rows: Array) -> slice:
-    """Exclude the outer columns that hold times, indices or signs, which readings never resemble."""
+    """Exclude the outer columns of times, indices or signs, which readings never resemble."""
     start, stop = 0, rows.shape[1]
     while start < stop - 1 and is_counter(rows[:, start]):
         start += 1

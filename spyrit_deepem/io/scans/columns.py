@@ -65,7 +65,7 @@ def select_columns(table: Table, sequence: PatternSequence, options: ReadOptions
     for index, role in roles.items():
         if role == Role.PATTERN_INDEX and options.pattern_column is None:
             _check_pattern_indices(table, index, sequence)
-    # pandas writes its index as an unnamed first column; beside numbered ones, it may be wavelengths.
+    # An unnamed first column is pandas' index, which may hold wavelengths beside numbered ones.
     is_numbered = table.names[1:2] == ["0"] and table.cells[0, 0] not in ("0", "1")
     if len(roles) > 1 and not table.names[0] and all(table.names[1:]) and not is_numbered:
         roles.pop(0, None)

@@ -33,7 +33,7 @@ _MAX_AXIS_COUNT = 3
 def _arrange_image_matrix(
     matrix: Array, sequence: PatternSequence, options: ReadOptions
 ) -> Arrangement | None:
-    """Arrange ``(h, w)`` pixels, or signed coefficients whose zeros were not measured; else None."""
+    """Arrange ``(h, w)`` pixels, or coefficients whose zeros were not measured; else None."""
     if matrix.shape != sequence.patterns.shape or options.has_leading_axes:
         return None
     if sequence.patterns.is_permutation:
@@ -226,7 +226,7 @@ def create_scan_from_counts(
     # Without several passes or named channels, a video's frames are the file's rows or columns.
     has_frame_passes = options.frames and (len(passes) > 1 or is_rgb or wavelengths is not None)
     if passes[0].ndim < _MAX_AXIS_COUNT and (
-        has_frame_passes or options.frames and passes[0].ndim == 1
+        has_frame_passes or (options.frames and passes[0].ndim == 1)
     ):
         passes = [np.stack(passes)]
     frame_shape = passes[0].shape[1:] if options.frames else passes[0].shape

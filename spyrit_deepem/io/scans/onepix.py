@@ -1,4 +1,4 @@
-"""Scans of the ONE-PIX kit: up to four files that share a date or, from its version 3, one JSON file."""
+"""Scans of ONE-PIX: up to four files that share a date or, from version 3, a JSON file."""
 
 import base64
 import re
@@ -77,7 +77,7 @@ def _parse_labels(labels: Sequence[str], parts: Sequence[str]) -> tuple[Array, A
 
 
 def _mask_saturated(recording: _Recording, saturation: float | None) -> Array:
-    """Set saturated values to NaN. Later versions store counts per millisecond, earlier ones counts."""
+    """Set saturated values to NaN. Spectra are counts or, in later versions, counts per ms."""
     spectra = recording.spectra
     times = recording.integration_ms[: len(spectra), None]
     if saturation is not None:

@@ -106,7 +106,7 @@ class ReadOptions:
 
     @property
     def basis_name(self) -> str | None:
-        """``"hadamard"``, ``"fourier"`` or ``"raster"``; None if the patterns are given explicitly."""
+        """``"hadamard"``, ``"fourier"`` or ``"raster"``; None for explicit patterns."""
         if self.patterns is None:
             return "hadamard"
         name = self.patterns.lower() if isinstance(self.patterns, str) else None

@@ -131,7 +131,7 @@ def _select_acquired_rows(spectra: Array, fields: JsonObject, pass_length: int) 
 
 
 def _remove_camera_frames(spectra: Array, fields: JsonObject, pass_length: int) -> Array:
-    """Remove the frames of a second camera from the repeats; SPAS does so in the first pass only."""
+    """Remove the frames of a second camera from the repeats; SPAS cleans only the first pass."""
     frame_count = _parse_integer(fields, "pattern_amount") if fields.get("pattern_amount") else 0
     later_count = len(spectra) - pass_length
     if not pass_length < frame_count <= later_count or later_count % frame_count:

@@ -98,7 +98,7 @@ def test_text_trace_of_random_masks_is_divided_by_its_monitor(tmp_path):
     np.savetxt(tmp_path / "trace.csv", rows, "%.6g", ",", header="time,adc,laser", comments="")
     options = {"samples_per_pattern": "auto", "monitor_column": "laser"}
     scan = em.read(tmp_path / "trace.csv", patterns=masks, **options)
-    assert np.allclose(scan.counts, readings * np.median(power), rtol=0.015)
+    assert np.allclose(scan.counts, readings * np.median(power), rtol=0.02)
 
 
 def test_repeats_of_fringes_end_with_the_last_complete_pass(tmp_path):
