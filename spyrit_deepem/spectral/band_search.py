@@ -36,7 +36,7 @@ _END_OFFSETS = torch.linspace(0, 1.5, 25)
 #: A z-score is significant if z² exceeds twice the logarithm of the number of distinct features of
 #: its width by this margin. Pure noise then gives less than one false alarm per cube.
 _SIGNIFICANCE_MARGIN = 5.5
-#: An interval whose residual is mostly absorbed by the subspace keeps at least this fraction of
+#: An interval whose residual is mostly fitted by the subspace keeps at least this fraction of
 #: the noise of its channels, so that round-off is not amplified.
 _MIN_VARIANCE_FRACTION = 0.1
 
@@ -84,17 +84,19 @@ class _IntervalNoise:
 
     def __init__(self, residual: Tensor, basis: Tensor, noise_variance: float) -> None:
         variances = vector_norm(residual, dim=1, keepdim=True).square() / residual.shape[1]
-        # The subspace has absorbed the noise along its basis.
-        absorbed = math.sqrt(noise_variance) * basis
-        variances = (variances + absorbed.square().sum(1, keepdim=True)).clamp_min(noise_variance)
+        # The subspace has fitted the noise along its basis.
+        fitted_noise = math.sqrt(noise_variance) * basis
+        variances = (variances + fitted_noise.square().sum(1, keepdim=True)).clamp_min(
+            noise_variance
+        )
         self._total_variances = _accumulate_rows(variances)[:, 0]
-        self._total_absorbed = _accumulate_rows(absorbed)
+        self._total_fitted_noise = _accumulate_rows(fitted_noise)
 
     def compute_variance(self, starts: Tensor, stops: Tensor) -> Tensor:
         variance = self._total_variances[stops] - self._total_variances[starts]
-        absorbed = self._total_absorbed[stops] - self._total_absorbed[starts]
+        fitted_noise = self._total_fitted_noise[stops] - self._total_fitted_noise[starts]
         min_variance = _MIN_VARIANCE_FRACTION * variance
-        return torch.maximum(variance - absorbed.square().sum(-1), min_variance)
+        return torch.maximum(variance - fitted_noise.square().sum(-1), min_variance)
 
 
 class FeatureSearch:

@@ -60,12 +60,6 @@ class Bands:
     noise_std: Tensor
 
 
-def _build_measurements(rows: Tensor, cube: WhitenedCube) -> Measurements:
-    """Convert whitened ``(K, M)`` rows to the measurements of images without a mean."""
-    variance = cube.pattern_variance.expand(len(rows), -1)
-    return Measurements(cube.restore_pattern_scale(rows), variance, rows.new_zeros(len(rows), 1))
-
-
 def _select_amplitudes(
     features: Features, cube: WhitenedCube, measurements: Measurements, cache: OperatorCache
 ) -> Tensor:
@@ -75,7 +69,7 @@ def _select_amplitudes(
     channel_amplitudes = cache.step.fit_amplitude(measurements[channels]).prior_scale
     whitened_amplitudes = (channel_amplitudes / cube.channel_std[channels] ** 2).view_as(offsets)
     amplitudes = _MAX_RELATIVE_AMPLITUDE * whitened_amplitudes.median(1, keepdim=True).values
-    patches = _build_measurements(features.templates, cube)
+    patches = cube.build_measurements(features.templates)
     for _ in range(_AMPLITUDE_STEP_COUNT):
         images = cache.step(replace(patches, amplitude=amplitudes)).image
         fitted_values = cache.operator.measure(images) * cube.pattern_weights
@@ -103,7 +97,7 @@ def _reconstruct_rows(
     Returns:
         The images, and the standard deviation of their noise.
     """
-    measurements = _build_measurements(rows.repeat(2, 1), cube)
+    measurements = cube.build_measurements(rows.repeat(2, 1))
     weak_amplitudes = cache.step.fit_amplitude(measurements[: len(rows)]).prior_scale
     both_amplitudes = torch.cat([weak_amplitudes, weak_amplitudes.maximum(amplitudes)])
     update = cache.step(replace(measurements, amplitude=both_amplitudes))

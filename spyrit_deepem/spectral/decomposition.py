@@ -13,7 +13,7 @@ from spyrit_deepem.spectral.whitening import WhitenedCube
 #: noiseless cube has a finite significance threshold.
 _MIN_INDEPENDENT_FRACTION = 0.01
 #: The residual is assumed to keep at least this fraction of the noise of a channel, so that the
-#: correction for the absorbed part stays bounded.
+#: correction for the fitted part stays bounded.
 _MIN_RETAINED_FRACTION = 0.25
 
 
@@ -42,17 +42,17 @@ class Decomposition:
 
     @property
     def leverage(self) -> Tensor:
-        """``(L, 1)``: the fraction of each channel's noise that the components absorb."""
+        """``(L, 1)``: the fraction of each channel's noise that the components fit."""
         return self.low_rank.basis.square().sum(1, keepdim=True)
 
     @cached_property
     def independent_variance(self) -> float:
         """The typical variance of the whitened noise that the channels do not share; at most 1."""
-        # Dead and excluded channels have no residual, and so no degrees of freedom.
+        # Constant and excluded channels have no residual, and so no degrees of freedom.
         free_count = int(self.residual_variance.count_nonzero()) - self.low_rank.rank
         if free_count <= 0:
             return 1.0
-        absorbed_fraction = self.low_rank.rank / self.cube.pattern_count
-        retained_fraction = max(_MIN_RETAINED_FRACTION, 1 - absorbed_fraction)
+        fitted_fraction = self.low_rank.rank / self.cube.pattern_count
+        retained_fraction = max(_MIN_RETAINED_FRACTION, 1 - fitted_fraction)
         total = self.residual_variance.sum().item() / retained_fraction
         return min(1.0, max(_MIN_INDEPENDENT_FRACTION, total / free_count))

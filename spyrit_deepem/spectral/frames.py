@@ -13,7 +13,7 @@ from torch import Tensor
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.spectral.model_selection import MIN_GAIN_PER_MEASUREMENT, evaluate_prior
+from spyrit_deepem.spectral.model_selection import compute_likelihood_gain
 from spyrit_deepem.spectral.patches import build_fine_filters
 from spyrit_deepem.spectral.subspace import Subspace
 
@@ -72,12 +72,9 @@ def _is_window_likelier(
     is_present = variance.isfinite()
     components = torch.einsum("tk,wtlm->wklm", basis, whitened)
     residual = whitened - torch.einsum("tk,wklm->wtlm", basis, components)
-    separate_cost, informative_count = evaluate_prior(whitened, is_present, cache)
-    component_cost, _ = evaluate_prior(components, is_present, cache)
-    residual_energy = cache.step.get_bands(residual).sum_groups(residual.flatten(0, 2).square())
-    gain = separate_cost - component_cost - residual_energy.reshape(len(residual), -1).sum(1) / 2
-    has_all_channels = is_present.any(3).all((1, 2))
-    return has_all_channels & (gain > MIN_GAIN_PER_MEASUREMENT * informative_count)
+    gain = compute_likelihood_gain(whitened, components, residual, is_present, cache)
+    # A channel without measurements would have components of NaN, which reach all other rows.
+    return (gain > 0) & is_present.any(3).all((1, 2))
 
 
 def fit_windows(
@@ -161,7 +158,7 @@ def compute_joint_weights(images: Tensor, windows: Measurements, cache: Operator
 
 
 def blend_windows(rows: Tensor, weights: Tensor, video: Tensor, images: Tensor) -> Tensor:
-    """Blend windows into a video in place. Each fades in over its overlap with the one before.
+    """Blend windows into a video in place. All but the first fade in over their first half.
 
     Args:
         rows: ``(W, n, L)``: the rows of the windows.
@@ -175,7 +172,7 @@ def blend_windows(rows: Tensor, weights: Tensor, video: Tensor, images: Tensor) 
     ramp = (torch.arange(1, rows.shape[1] + 1) / (COMPONENT_COUNT + 1)).clamp_max(1).to(video)
     rows, weights, images = (item.to(video.device) for item in (rows, weights, images))
     for indices, weight, window in zip(rows, weights, images.view_as(weights), strict=True):
-        is_first = indices[0, 0] < indices[1, 0] - indices[0, 0]
-        fade = 1 if is_first else ramp[:, None, None, None]
+        frame_stride = indices[1, 0] - indices[0, 0]
+        fade = 1 if indices[0, 0] < frame_stride else ramp[:, None, None, None]
         video[indices] = video[indices].lerp(window, fade * weight)
     return video

@@ -146,10 +146,7 @@ class PatchFilters:
 
     def _correlate_patches(self, values: Tensor) -> Tensor:
         chunk_size = get_chunk_size(math.prod(self._grid.shape), values)
-        (sums,) = map_chunks(
-            lambda rows: [self._correlate_chunk(values[rows])], len(values), chunk_size
-        )
-        return sums
+        return map_chunks(lambda rows: self._correlate_chunk(values[rows]), len(values), chunk_size)
 
     def compute_scores(self, values: Tensor) -> Tensor:
         """Map ``(B, M)`` measurements to ``(B, P)`` scores; white noise keeps its variance."""

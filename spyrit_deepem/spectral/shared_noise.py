@@ -44,17 +44,6 @@ def _bound_covariance(decomposition: Decomposition) -> Tensor:
     return independent_variance * identity + shared_variance * direction @ direction.T
 
 
-def _project_measurements(directions: Tensor, decomposition: Decomposition) -> Measurements:
-    """Return the measurements of ``(k, r)`` combinations of the components."""
-    cube = decomposition.cube
-    low_rank = decomposition.low_rank
-    return Measurements(
-        cube.restore_pattern_scale(directions @ low_rank.weights),
-        cube.pattern_variance.expand(len(directions), -1),
-        directions @ (low_rank.basis.T @ cube.mean),
-    )
-
-
 def _tighten_bounds(
     bounds: Tensor, is_measured: bool, measurements: Measurements, cache: OperatorCache
 ) -> Tensor:
@@ -63,7 +52,7 @@ def _tighten_bounds(
     A bound that ``is_measured`` stands unless the likelihood contradicts it. Any other bound may
     only reflect errors in the channels' noise, so the likelihood must identify the noise.
     """
-    variance = bounds[:, None].double()
+    variance = bounds[:, None]
     if is_measured:
         log_std = torch.full_like(variance, math.sqrt(2 / cache.operator.count))
         bound = NoiseBound(variance, log_std, torch.full_like(variance, _EXACT_BOUND_LOG_ODDS))
@@ -90,16 +79,16 @@ def _decorrelate_images(root: Tensor, noisy_count: int, contrast: Tensor) -> Ten
     Returns:
         A matrix that maps uncorrelated images with noise of about unit variance to the components.
     """
-    quiet_count = len(root) - noisy_count
+    low_noise_count = len(root) - noisy_count
     whitened_rows = torch.linalg.solve(root, contrast)
-    quiet_rows, noisy_rows = whitened_rows.split([quiet_count, noisy_count])
-    quiet_axes = _find_principal_axes(quiet_rows)
-    quiet_rows = quiet_axes.T @ quiet_rows
-    quiet_energies = quiet_rows.square().sum(1).clamp_min(1)
-    slopes = noisy_rows @ quiet_rows.T / quiet_energies
-    noisy_axes = _find_principal_axes(noisy_rows - slopes @ quiet_rows)
-    mixing = torch.block_diag(quiet_axes, noisy_axes)
-    mixing[quiet_count:, :quiet_count] = slopes
+    low_noise_rows, noisy_rows = whitened_rows.split([low_noise_count, noisy_count])
+    low_noise_axes = _find_principal_axes(low_noise_rows)
+    low_noise_rows = low_noise_axes.T @ low_noise_rows
+    low_noise_energies = low_noise_rows.square().sum(1).clamp_min(1)
+    slopes = noisy_rows @ low_noise_rows.T / low_noise_energies
+    noisy_axes = _find_principal_axes(noisy_rows - slopes @ low_noise_rows)
+    mixing = torch.block_diag(low_noise_axes, noisy_axes)
+    mixing[low_noise_count:, :low_noise_count] = slopes
     return root @ mixing
 
 
@@ -133,12 +122,14 @@ def estimate_component_noise(
     is_noisy = variances > threshold
     if not is_noisy.any():
         return None
-    noisy_images = _project_measurements(directions[:, is_noisy].T, decomposition)
+    means = low_rank.basis.T @ cube.mean
+    noisy_axes = directions[:, is_noisy].T
+    noisy_images = cube.build_measurements(noisy_axes @ low_rank.weights, noisy_axes @ means)
     is_measured = noise_sample is not None
     variances[is_noisy] = _tighten_bounds(variances[is_noisy], is_measured, noisy_images, cache)
     if variances.max() <= threshold:
         return None
     root = directions * variances.clamp_min(decomposition.independent_variance).sqrt()
     flat_response = cache.operator.get_flat_response(root) * cube.pattern_weights
-    contrast = low_rank.weights - (low_rank.basis.T @ cube.mean) * flat_response
+    contrast = low_rank.weights - means * flat_response
     return _decorrelate_images(root, int(is_noisy.sum()), contrast)

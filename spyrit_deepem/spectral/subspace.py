@@ -133,13 +133,13 @@ def _build_components(
     signs = torch.where(mean < 0, -1, 1)
     mixing = signs * mixing
     projection = mixing @ low_rank.basis.T
-    variance = torch.ones_like(mean)
+    components = cube.build_measurements(mixing @ low_rank.weights, signs * mean)
     if cube.is_present is not None:
         channel_weights = projection.square() / projection.square().sum(1, keepdim=True)
         coverage = channel_weights @ cube.is_present.to(mean.dtype)
         variance = cube.pattern_variance / coverage.clamp_min(_MIN_COVERAGE)
-    values = cube.restore_pattern_scale(mixing @ low_rank.weights)
-    return Measurements(values, variance, signs * mean), projection, spectra * signs.T
+        components = replace(components, variance=variance)
+    return components, projection, spectra * signs.T
 
 
 def _fit_constant_subspace(

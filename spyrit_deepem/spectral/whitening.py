@@ -56,9 +56,16 @@ class WhitenedCube:
         """The number of patterns that are not excluded."""
         return int(self.pattern_weights.count_nonzero())
 
-    def restore_pattern_scale(self, rows: Tensor) -> Tensor:
-        """Convert combinations ``(r, M)`` of whitened channels to measurements of images."""
-        return rows * self.pattern_variance.nan_to_num(posinf=0).sqrt()
+    def build_measurements(self, rows: Tensor, mean: Tensor | None = None) -> Measurements:
+        """Convert ``(r, M)`` unit combinations of whitened channels to measurements of images.
+
+        Their ``(r, 1)`` ``mean`` is zero by default.
+        """
+        return Measurements(
+            rows * self.pattern_variance.nan_to_num(posinf=0).sqrt(),
+            self.pattern_variance.expand(len(rows), -1),
+            rows.new_zeros(len(rows), 1) if mean is None else mean,
+        )
 
 
 def _estimate_pattern_variance(measurements: Measurements, is_present: Tensor) -> Tensor:
