@@ -26,7 +26,8 @@ scan = em.simulate(video, em.HadamardPatterns(64, 1024), alpha, frames=True)
 # The static parts have less noise, the square is not smeared, and the flash stays in its frame.
 joint = em.reconstruct(scan).image / alpha
 separate = em.reconstruct(scan, joint=False).image / alpha
-show_images({"Separate": separate[7:10], "Joint": joint[7:10]}, video[7:10])
+for index in (8, 9):
+    show_images({"Separate": separate[index], "Joint": joint[index]}, video[index])
 
 # %%
 # Use your own data
