@@ -12,6 +12,7 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 from spyrit_deepem.utils.tensors import CachedTensor, RealArray, to_real_tensor
+from spyrit_deepem.utils.tracing import run_untraced
 
 Field = TypeVar("Field", bound=RealArray, default=RealArray, covariant=True)
 FIELD_NAMES = ("gain", "dark", "read_std")
@@ -44,6 +45,9 @@ class Detector(Generic[Field]):
     read_std: Field = 0.0  # type: ignore[assignment]
 
     def __post_init__(self) -> None:
+        if torch.compiler.is_exporting():
+            # The fields may be traced tensors, which have no values.
+            return
         arrays = self.to_arrays()
         for name, values in arrays.items():
             is_invalid = ~np.isfinite(values)
@@ -67,6 +71,7 @@ class Detector(Generic[Field]):
         return {name: tensor.detach().cpu().numpy() for name, tensor in tensors.items()}
 
     @cached_property
+    @run_untraced
     def _stacked_fields(self) -> CachedTensor:
         fields = np.broadcast_arrays(*self.to_arrays().values())
         return CachedTensor(torch.from_numpy(np.stack(fields, -1, dtype=np.float64)))

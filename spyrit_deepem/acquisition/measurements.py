@@ -42,7 +42,8 @@ class Measurements:
     def from_values(cls, values: Tensor, variance: Tensor, operator: Operator) -> "Measurements":
         """Mark non-finite entries as missing, and fit the image mean by least squares."""
         response = operator.get_flat_response(values)
-        if not (is_all_finite(values) and is_all_finite(variance)):
+        is_traced = torch.compiler.is_exporting()
+        if not (is_traced or (is_all_finite(values) and is_all_finite(variance))):
             is_present = values.isfinite() & variance.isfinite()
             values = values.where(is_present, 0)
             variance = variance.where(is_present, torch.inf)
@@ -114,6 +115,6 @@ class Measurements:
 
     def mask_empty_images(self, images: Tensor) -> Tensor:
         """Set images without any measurement to NaN, so that the prior does not pass for data."""
-        if not self.is_empty.any():
+        if not torch.compiler.is_exporting() and not self.is_empty.any():
             return images
         return images.masked_fill(reshape_to_broadcast(self.is_empty, images.shape[1:]), torch.nan)

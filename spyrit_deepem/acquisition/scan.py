@@ -116,7 +116,7 @@ class Acquisition:
             positive readings, then all negative ones), ``"differences"`` (one signed value per
             pattern) or ``"single"`` (one reading per displayed pattern: the 0/1 part of a Hadamard
             pattern, or a row of :class:`MatrixPatterns`).
-        frames: Whether the first axis is time. Each frame is reconstructed separately.
+        frames: Whether the first axis is time. Neighbouring frames are reconstructed jointly.
         rgb: Whether the axis before the last holds the red, green and blue channels. They are
             reconstructed jointly, as channels 0, 1 and 2.
 

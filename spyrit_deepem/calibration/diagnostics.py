@@ -2,12 +2,21 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import SupportsFloat, SupportsInt
 
 #: The description of each kind of fault in the readings. It ends with the meaning of the size.
 DESCRIPTIONS = {
     "missing_readings": "saturated or missing readings; most readings in one image",
     "zero_padding": "zeros after an aborted acquisition; most readings in one image",
     "clipping": "readings saturated at a ceiling; most readings in one image",
+    "lost_readings": "readings were lost, and the later ones shifted; their number",
+    "extra_readings": "readings without a pattern shifted the later ones; their number",
+    "alternating_polarity": "every second pair has its negative half first; period in pairs",
+    "nonlinear_response": "non-linear detector; fraction that an ordinary reading loses",
+    "noise_burst": "intervals with more noise; most readings in one image",
+    "unknown_mean": "no reading gives the image mean, so the darkest pixels are black; mean",
+    "mostly_saturated": "most readings are saturated or missing; largest fraction in one image",
+    "inconsistent": "no non-negative image explains the readings; negative fraction of the energy",
     "low_constant_pattern": "constant pattern clipped, or detector non-linear; relative deficit",
     "outliers": "spikes or dropouts; most readings in one image",
     "large_values": "spikes, or a periodic scene; largest fraction of the flux",
@@ -60,6 +69,13 @@ class Diagnostic:
     def offset_images(self, offset: int) -> "Diagnostic":
         """Return the diagnostic of a chunk that starts at image ``offset`` of its batch."""
         return replace(self, images=tuple(image + offset for image in self.images))
+
+
+def build_diagnostic(
+    kind: str, size: SupportsFloat, indices: Iterable[SupportsInt] = (), corrected: bool = True
+) -> Diagnostic:
+    """Create the diagnostic of one image, for a key of ``DESCRIPTIONS``."""
+    return Diagnostic(kind, DESCRIPTIONS[kind], corrected, float(size), (*map(int, indices),), (0,))
 
 
 def _format_indices(indices: tuple[int, ...], limit: int = 6) -> str:

@@ -53,7 +53,7 @@ def compute_image_evidence(detail: Tensor, cache: OperatorCache, clip: bool = Fa
 
 
 def compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
-    """Compute the ``(C,)`` log density of the sums of ``(C, T)`` counts, which may drift."""
+    """Compute the ``(C, R·G - 1)`` log density of the sums of ``(C, T)`` counts, which may drift."""
     sums = geometry.group_counts(counts).sum(3).flatten(1) / math.sqrt(geometry.group_size)
     changes = sums.diff().abs() / math.sqrt(2)
     std = (changes.sqrt().nanmean(1, keepdim=True) / _NORMAL_ROOT_MOMENT).square()
@@ -61,7 +61,7 @@ def compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
     tails = (changes / std).square().div(_SUM_DEGREES_OF_FREEDOM).log1p()
     log_density = -(math.sqrt(2 * math.pi) * std).log() - (_SUM_DEGREES_OF_FREEDOM + 1) / 2 * tails
     # A missing reading counts as a typical one, so that losing readings gains nothing.
-    return log_density.nanmean(1).nan_to_num() * sums.shape[1]
+    return log_density.where(changes.isfinite(), log_density.nanmean(1, keepdim=True)).nan_to_num()
 
 
 def _compute_range(counts: Tensor) -> Tensor:
@@ -124,6 +124,5 @@ def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> 
     if geometry.group_size > 1:
         groups = geometry.group_counts(readings)
         other_count = groups.isfinite().sum((1, 2, 3)) - value_count - 1
-        sum_count = geometry.repeat_count * geometry.group_count
-        evidence += compute_sum_evidence(readings, geometry) * other_count / sum_count
+        evidence += compute_sum_evidence(readings, geometry).mean(1).nan_to_num() * other_count
     return evidence.numpy()

@@ -10,6 +10,7 @@ from torch import Tensor
 from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS, get_reading_count
 from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.fourier import wrap_frequencies
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.utils.tensors import CachedTensor, generate_fixed_signs
 from spyrit_deepem.utils.tracing import run_untraced
@@ -49,6 +50,7 @@ class ScanGeometry:
         has_sums: Whether all groups have the same sum, for every image.
         has_level: Whether each reading is half of the flux plus a zero-mean part of the values.
         demodulation: ``(P, K)``: the weights from the readings of a group to its values.
+        modulation: ``(P, K)``: the part of each value in the readings of its group.
         noise_factor: The noise variance of a value over that of a reading.
         flat_readings: ``(G, P)``: the readings of an image of ones.
         dc_group: The index of the group of the constant pattern, or None.
@@ -72,6 +74,7 @@ class ScanGeometry:
         self.has_level = self.has_sums or is_halved
         weights = patterns.demodulation if is_split else torch.tensor([[2.0 if is_halved else 1]])
         self.demodulation: Array = weights.double().numpy()
+        self.modulation: Array = np.linalg.pinv(self.demodulation).T
         self.group_size, self.values_per_group = self.demodulation.shape
         self.group_count = patterns.count // self.values_per_group
         self.reading_count = repeat_count * self.group_count * self.group_size
@@ -136,6 +139,72 @@ class ScanGeometry:
         variance_of_average = self.prior_variances.value.mean() / np.mean(self.flat_readings**2)
         return bool(variance_of_average < _MAX_MULTIPLEXED_VARIANCE * pixel_variance)
 
+    @property
+    def has_signed_pairs(self) -> bool:
+        """Whether each value is the difference of two readings, or was recorded as such."""
+        return len(self.patterns.demodulation) == 2 and self.layout != "single"
+
+    @cached_property
+    @run_untraced
+    def has_signed_readings(self) -> bool:
+        """Whether the readings are values that a non-negative image can make negative."""
+        flat = self.patterns.split(torch.ones(self.patterns.shape))
+        return self.group_size == 1 and bool(flat[1::2].any())
+
+    @cached_property
+    @run_untraced
+    def alternating_signs(self) -> CachedTensor:
+        """``(M,)``: 1 for the even values, and -1 for the odd ones."""
+        return CachedTensor(1.0 - 2 * (torch.arange(self.patterns.count) % 2))
+
+    @cached_property
+    @run_untraced
+    def exposure(self) -> CachedTensor:
+        """``(M,)``: the sum of the readings behind each value, for an image of ones."""
+        weights = self.patterns.demodulation
+        flat = self.patterns.split(torch.ones(self.patterns.shape, dtype=torch.float64))
+        sums = flat.view(-1, len(weights)).sum(1).repeat_interleave(weights.shape[1])
+        return CachedTensor(sums[:1] if self.patterns.has_redundant_sums else sums)
+
+    @property
+    def sum_factor(self) -> float:
+        return float(self.patterns.demodulation.square().mean())
+
+    gaussian_factor = 1.0
+
+    @cached_property
+    @run_untraced
+    def trend_basis(self) -> CachedTensor:
+        """``(R·G, 4)``: the slowest orthonormal cosines in time, without the constant."""
+        count = self.repeat_count * self.group_count
+        angles = (torch.arange(count) + 0.5)[:, None] * torch.arange(1, 5) * torch.pi / count
+        return CachedTensor(angles.cos() * (2 / count) ** 0.5)
+
+    @cached_property
+    def edge_features(self) -> Array:
+        """``(F, G)``: smooth functions of the edge counts of each pattern, with a mean of zero."""
+        patterns = self.patterns
+        if patterns.walsh_basis is not None:
+            counts = torch.stack(patterns.walsh_basis.get_sequencies())
+        elif (basis := patterns.fourier_basis) is not None:
+            counts = 2 * wrap_frequencies(basis.frequencies, basis.shape).abs().T
+        else:
+            return np.empty((0, self.group_count))
+        vertical, horizontal = counts.double().numpy()
+        total = vertical + horizontal
+        logarithms = np.log1p([vertical, horizontal, total])
+        features = np.array(
+            [
+                *logarithms,
+                logarithms[0] * logarithms[1],
+                vertical,
+                horizontal,
+                np.maximum(vertical, horizontal),
+                1 / (1 + total),
+            ]
+        )
+        return features - features.mean(1, keepdims=True)
+
     def group_counts(self, counts: Tensor) -> Tensor:
         """View ``(B, T)`` counts as ``(B, R, G, P)``."""
         if self.layout == "blocks":
@@ -146,14 +215,20 @@ class ScanGeometry:
         """View readings ``(..., T)`` as ``(..., P, R, G)``, so that the long axis is the last."""
         shape = (*readings.shape[:-1], self.repeat_count)
         if self.layout == "blocks":
-            return readings.reshape(*shape, self.group_size, -1).swapaxes(-3, -2)
-        return np.moveaxis(readings.reshape(*shape, -1, self.group_size), -1, -3)
+            return readings.reshape(*shape, self.group_size, self.group_count).swapaxes(-3, -2)
+        groups = readings.reshape(*shape, self.group_count, self.group_size)
+        return groups.swapaxes(-1, -2).swapaxes(-2, -3)
 
     def to_sequence(self, groups: Array) -> Array:
         """Invert :meth:`to_groups`; the last three axes may be broadcast."""
-        shape = (*groups.shape[:-3], self.group_size, self.repeat_count, self.group_count)
-        axis = -2 if self.layout == "blocks" else -1
-        return np.moveaxis(np.broadcast_to(groups, shape), -3, axis).reshape(*shape[:-3], -1)
+        readings = np.empty((*groups.shape[:-3], self.reading_count), groups.dtype)
+        self.to_groups(readings)[...] = groups
+        return readings
+
+    def modulate_values(self, values: Array) -> Array:
+        """Convert ``(..., M)`` values to their part of the readings ``(..., T)``."""
+        groups = self.modulation @ values.reshape(*values.shape[:-1], self.group_count, -1).swapaxes(-1, -2)
+        return self.to_sequence(groups[..., None, :])
 
     @cached_property
     def flat_sequence(self) -> Array:

@@ -37,6 +37,11 @@ class Readings:
     dtype: torch.dtype | None = None
     is_nonnegative: bool = True
 
+    @property
+    def precision(self) -> torch.dtype:
+        """The dtype of the measurements."""
+        return self.dtype or self.counts.dtype
+
     def __len__(self) -> int:
         return len(self.counts)
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.analysis.geometry import ScanGeometry
-from spyrit_deepem.calibration.analysis.grouped_scan import GroupedScan, sum_phases
-from spyrit_deepem.calibration.noise.repeats import average_repeats
+from spyrit_deepem.calibration.geometry import ScanGeometry
+from spyrit_deepem.calibration.readings import Readings
+from spyrit_deepem.calibration.summary import demodulate_groups, sum_phases
 from spyrit_deepem.utils.tensors import is_all_finite
 
 #: Variances within this relative range are equal up to round-off.
@@ -28,6 +28,8 @@ def pool_where_equal(measurements: Measurements, pool: bool | None) -> Measureme
         is_pooled = variance.amax(1, keepdim=True) <= max_variance
     else:
         is_pooled = torch.full_like(measurements.mean, pool, dtype=torch.bool)
+    if torch.compiler.is_exporting():
+        return measurements if pool is False else replace(measurements, variance=measurements.mean_variance)
     if not is_pooled.any():
         return measurements
     is_pooled = is_pooled & variance.isfinite()
@@ -57,6 +59,8 @@ def _compute_sum_variance(
     if pool is False:
         return compute_own_variance(sums, detector, group_size)
     level = sums.mean(1, keepdim=True)
+    if torch.compiler.is_exporting():
+        return detector.compute_variance(level, group_size)
     is_complete = is_all_finite(level)
     count = level.new_tensor(sums.shape[1])
     if not is_complete:
@@ -75,48 +79,41 @@ def _compute_sum_variance(
     return variance.where(is_pooled & own_variance.isfinite(), own_variance)
 
 
-def _get_default_detector(scan: GroupedScan) -> Detector[Tensor]:
-    """Return a photon counter; or no noise for signed values, which cannot be photon counts."""
-    detector = Detector().broadcast_to_rows((len(scan.groups),), scan.groups)
-    return detector if scan.geometry.has_non_negative_readings else detector.without_noise()
-
-
-def _use_mean_of_sums(
-    measurements: Measurements, light: Tensor, geometry: ScanGeometry
+def convert_at_face_value(
+    readings: Readings, geometry: ScanGeometry, pool: bool | None
 ) -> Measurements:
-    """Take the mean from the dark-free sums ``light``, unless the constant pattern was measured."""
-    index = geometry.patterns.dc_index
-    is_present = measurements.variance.isfinite().expand_as(measurements.values)
-    if index is not None and is_present[:, index].all():
-        return measurements
-    mean = geometry.compute_image_mean(light)
-    if index is not None:
-        mean = measurements.mean.where(is_present[:, index, None], mean)
-    return replace(measurements, mean=mean)
-
-
-def convert_at_face_value(scan: GroupedScan, pool: bool | None) -> Measurements:
     """Convert readings to measurements with the variance that each pattern's own counts imply.
 
     Args:
-        scan: The readings. Without a detector, non-negative ones are photon counts.
+        readings: The readings. Without a detector, non-negative ones are photon counts.
+        geometry: Their structure.
         pool: Whether to use one variance per image: always, never, or (None) where the counts
             agree with one.
     """
-    geometry = scan.geometry
-    detector = scan.detector or _get_default_detector(scan)
+    counts = readings.counts
+    detector = readings.detector or Detector().broadcast_to_rows((len(counts),), counts)
+    if readings.detector is None and geometry.has_signed_readings:
+        detector = detector.without_noise()
+    groups = geometry.group_counts(counts)
+    sums = sum_phases(groups).flatten(1)
     is_split = geometry.group_size > 1
-    sums = sum_phases(scan.groups)
-    values = geometry.demodulate_groups(scan.groups) if is_split else sums - detector.dark
+    values = demodulate_groups(groups, geometry).flatten(1) if is_split else sums - detector.dark
     variance = _compute_sum_variance(sums, detector, geometry.group_size, pool)
     if geometry.values_per_group > 1:
-        variance = geometry.noise_factor * variance
-        variance = variance if variance.shape[1] == 1 else geometry.expand_to_values(variance)
+        variance = geometry.noise_factor / geometry.group_size * variance
+        if variance.shape[1] > 1:
+            variance = variance.repeat_interleave(geometry.values_per_group, 1)
     if geometry.repeat_count > 1:
-        summed_variance = variance.expand_as(values).unflatten(1, (geometry.repeat_count, -1))
-        values, inverse_count = average_repeats(values, values.new_ones(()), geometry.repeat_count)
-        variance = summed_variance.nanmean(1) * inverse_count
-    measurements = Measurements.from_values(values, variance, geometry.patterns)
-    if not is_split:
+        passes = values.unflatten(1, (geometry.repeat_count, -1))
+        variance = variance.expand_as(values).view_as(passes).nanmean(1) / passes.isfinite().sum(1)
+        values = passes.nanmean(1)
+    precision = readings.precision
+    measurements = Measurements.from_values(values.to(precision), variance.to(precision), geometry.patterns)
+    index = geometry.patterns.dc_index
+    if not is_split or (index is not None and measurements.is_pooled):
         return measurements
-    return _use_mean_of_sums(measurements, sums - geometry.group_size * detector.dark, geometry)
+    light = sums - geometry.group_size * detector.dark
+    mean = light.nanmean(1, keepdim=True).nan_to_num() / geometry.exposure.cast_like(light).mean()
+    if index is not None:
+        mean = measurements.mean.where(measurements.variance[:, index, None].isfinite(), mean)
+    return replace(measurements, mean=mean.to(precision))

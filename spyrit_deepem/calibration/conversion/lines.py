@@ -7,9 +7,8 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.layouts import convert_blocks_to_pairs, get_reading_count
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.analysis.statistics import LinearFit
 from spyrit_deepem.calibration.diagnostics import Diagnostic
-from spyrit_deepem.calibration.noise.repeats import pool_similar_variances
+from spyrit_deepem.calibration.noise.choice import pool_similar_variances
 from spyrit_deepem.calibration.output import Calibration
 from spyrit_deepem.calibration.readings import Readings
 from spyrit_deepem.operators.base import Patterns
@@ -39,20 +38,23 @@ def separate_rows(readings: Readings, patterns: Patterns) -> Readings:
         layout = "pairs"
     counts = passes.unflatten(2, (height, -1)).transpose(1, 2).reshape(len(passes) * height, -1)
     detector = None if readings.detector is None else readings.detector.expand_rows(height)
-    return Readings(counts, layout, detector, dtype=readings.dtype)
+    return replace(readings, counts=counts, layout=layout, detector=detector, unit=None)
 
 
 def _smooth_variance(variance: Tensor, mean: Tensor) -> Tensor:
     """Fit read noise plus shot noise to the ``(B, h)`` variances, each from a few readings."""
-    variance = variance.double()
-    light = mean.detach().double().relu()
-    design = torch.stack([torch.ones_like(light), light / light.amax(1, keepdim=True)], 2)
+    light = mean.detach().relu()
+    light = (light / light.amax(1, keepdim=True)).nan_to_num()
     pooled = variance.nanmean(1, keepdim=True)
     fitted = pooled.expand_as(variance)
     for _ in range(2):
         # The error of a sample variance is proportional to the variance.
-        weights = (pooled / fitted).square()
-        fitted = LinearFit.solve(design.nan_to_num(), variance, weights).predict()
+        weights = (pooled / fitted).square().nan_to_num(1) * variance.isfinite()
+        weights = weights / weights.sum(1, keepdim=True)
+        centered = light - (weights * light).sum(1, keepdim=True)
+        slope = (weights * centered * variance).nansum(1, keepdim=True)
+        slope = (slope / (weights * centered.square()).sum(1, keepdim=True)).nan_to_num(0, 0, 0)
+        fitted = (weights * variance).nansum(1, keepdim=True) + slope * centered
         fitted = fitted.maximum(variance.nan_to_num(torch.inf).amin(1, keepdim=True))
         fitted = fitted.maximum(pooled / _MAX_VARIANCE_RATIO**4)
     return fitted.where(variance < _MAX_VARIANCE_RATIO * fitted, variance)

@@ -1,9 +1,6 @@
-r"""The noise variance that maximises the evidence of the measurements themselves.
+"""The noise variance that maximises the evidence of the measurements themselves.
 
-With :math:`H \Sigma H^\top = U \Lambda U^\top`, the coordinate :math:`z_i = (U^\top m)_i` has the
-variance :math:`a \lambda_i^\gamma + s`. The small eigenvalues identify the noise variance
-:math:`s`, in any unit. The posterior is evaluated on a grid of :math:`s / a` and :math:`\gamma`,
-where the scale has a closed form, so that a batch costs one projection and one matrix product.
+The small eigenvalues of the prior identify the noise, in any unit; see :mod:`..variance_grid`.
 """
 
 import math
@@ -13,30 +10,17 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.analysis.statistics import TINY
 from spyrit_deepem.calibration.noise.quiet_regions import limit_by_quiet_regions
+from spyrit_deepem.calibration.variance_grid import VarianceGrid
 from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.solvers.systems.products import scatter_add_columns
-from spyrit_deepem.utils.tensors import CachedTensor
 
-#: The normal prior of the exponent γ: about 1.15 for photographs, and less for sharp graphics.
-_EXPONENT_MEAN = 1.1
-_EXPONENT_STD = 0.2
-#: Its grid has steps of 0.08, out to a prior probability of 0.1 %.
+#: The grid of the exponent γ has steps of 0.08, out to a prior probability of 0.1 %.
 _EXPONENT_GRID_SIZE = 17
 _EXPONENT_GRID_STD = 3.2
-#: The width of a band of eigenvalues, and the step of the grid of s / a, in natural logarithms.
-_BAND_WIDTH = 0.2
+#: The step of the grid of s / a, in natural logarithms.
 _GRID_STEP = 0.12
-#: The grid of s / a extends this far past the eigenvalues, and then continues in coarse steps.
-_GRID_MARGIN = 4.0
-_COARSE_STEP_COUNT = 24
 #: Coefficients of real images are heavy-tailed and correlated, so each counts as half a sample.
 _LIKELIHOOD_WEIGHT = 0.5
-#: A coordinate is clipped at this multiple of its band's mean energy: texture is not noise.
-_MAX_RELATIVE_ENERGY = 12.0
-#: The first round leaves a very large coordinate in the mean of its band, and the next removes it.
-_CLIPPING_ROUND_COUNT = 2
 #: An estimate within this many standard errors of a bound agrees with it.
 _AGREEMENT_STD = 2.0
 #: The number of rounds in which missing measurements are imputed and the noise is estimated again.
@@ -68,62 +52,17 @@ class NoiseEstimate:
     log_std: Tensor
 
 
-class _LikelihoodGrid:
-    """The bands of eigenvalues of one operator, and the terms of the likelihood on the grid."""
-
-    def __init__(self, cache: OperatorCache) -> None:
-        like = torch.zeros(1, cache.operator.count, dtype=torch.float64)
-        eigenvalues, _ = cache.step.decorrelate_residual(like)
-        self.sample_count = len(eigenvalues)
-        is_null = eigenvalues <= 0
-        log_eigenvalues = eigenvalues.clamp_min(TINY).log()
-        log_eigenvalues = log_eigenvalues - log_eigenvalues[~is_null].median()
-        levels = (log_eigenvalues / _BAND_WIDTH).round().masked_fill(is_null, -torch.inf)
-        levels, labels, counts = levels.unique(return_inverse=True, return_counts=True)
-        band_sizes = counts.double()
-        self.labels = CachedTensor(labels)
-        self.band_sizes = CachedTensor(band_sizes)
-
-        z_scores = torch.linspace(-1, 1, _EXPONENT_GRID_SIZE).double() * _EXPONENT_GRID_STD
-        exponents = _EXPONENT_MEAN + _EXPONENT_STD * z_scores
-        log_signals = exponents[:, None] * levels * _BAND_WIDTH
-        finite_logs = log_signals[log_signals.isfinite()]
-        start = float(finite_logs.min()) - _GRID_MARGIN
-        fine_logs = torch.arange(start, float(finite_logs.max()) + _GRID_MARGIN, _GRID_STEP)
-        coarse_logs = start - torch.arange(_COARSE_STEP_COUNT, 0, -1)
-        log_ratios = torch.cat([coarse_logs, fine_logs]).double()
-        variances = (log_signals.exp()[:, None] + log_ratios.exp()[:, None]).flatten(0, 1)
-        log_steps = torch.gradient(log_ratios)[0].log()
-        log_prior = (log_steps - z_scores[:, None].square() / 2).flatten()
-        self.inverse_variances = CachedTensor(1 / variances.T)
-        self.log_ratios = CachedTensor(log_ratios.repeat(len(exponents)))
-        self.offsets = CachedTensor(
-            log_prior - _LIKELIHOOD_WEIGHT * variances.log() @ band_sizes / 2
-        )
-
-    def _sum_bands(self, energy: Tensor) -> Tensor:
-        return scatter_add_columns(energy, self.labels, len(self.band_sizes.value))
-
-    def compute_posterior(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the log posterior and the log noise variance at each grid point, per scan."""
-        energy = coordinates.double().square()
-        labels = self.labels.cast_like(energy)
-        band_sizes = self.band_sizes.cast_like(energy)
-        for _ in range(_CLIPPING_ROUND_COUNT):
-            mean_energy = self._sum_bands(energy) / band_sizes
-            energy = energy.minimum(_MAX_RELATIVE_ENERGY * mean_energy[:, labels])
-        scale = self._sum_bands(energy) @ self.inverse_variances.cast_like(energy)
-        log_scale = (scale / max(self.sample_count, 1)).clamp_min(TINY).log()
-        weight = _LIKELIHOOD_WEIGHT * self.sample_count / 2
-        log_posterior = self.offsets.cast_like(energy) - weight * log_scale
-        return log_posterior, log_scale + self.log_ratios.cast_like(energy)
+def _build_grid(cache: OperatorCache) -> VarianceGrid:
+    like = torch.zeros(1, cache.operator.count, dtype=torch.float64)
+    scores = torch.linspace(-1, 1, _EXPONENT_GRID_SIZE) * _EXPONENT_GRID_STD
+    return VarianceGrid(cache.step.decorrelate_residual(like)[0], scores, _GRID_STEP)
 
 
 def _compute_log_prior(log_noise: Tensor, bound: NoiseBound | None, log_std: float) -> Tensor:
     """Compute a prior that is uniform in the standard deviation, with a peak at any bound."""
     if bound is None:
         return log_noise / 2
-    excess = log_noise - bound.variance.clamp_min(TINY).log()
+    excess = log_noise - bound.variance.clamp_min(torch.finfo(log_noise.dtype).tiny).log()
     width = (bound.log_std.square() + log_std**2).sqrt()
     below = excess.clamp_max(0) / 2 - (excess.relu() / width).square() / 2 - math.log(2)
     peak = bound.log_odds - (excess / width).square() / 2 - (math.sqrt(2 * math.pi) * width).log()
@@ -133,9 +72,14 @@ def _compute_log_prior(log_noise: Tensor, bound: NoiseBound | None, log_std: flo
 def _estimate_from_residual(
     residual: Tensor, cache: OperatorCache, bound: NoiseBound | None
 ) -> NoiseEstimate:
-    grid = cache.get_or_build(_LikelihoodGrid)
-    log_posterior, log_noise = grid.compute_posterior(cache.step.decorrelate_residual(residual)[1])
-    scale_std = max(math.sqrt(2 / max(grid.sample_count, 1)), _GRID_STEP / 2)
+    grid = cache.get_or_build(_build_grid)
+    coordinates = cache.step.decorrelate_residual(residual)[1]
+    # In this unit, float32 suffices for readings of any magnitude.
+    unit = coordinates.abs().sum(1, keepdim=True) + torch.finfo(residual.dtype).tiny
+    log_likelihood, log_scale = grid.compute_log_likelihood(grid.clip_energy((coordinates / unit).square()))
+    log_posterior = grid.log_prior.cast_like(unit) + _LIKELIHOOD_WEIGHT * log_likelihood
+    log_noise = log_scale + grid.log_ratios.cast_like(unit) + 2 * unit.log()
+    scale_std = max(math.sqrt(2 / max(coordinates.shape[1], 1)), _GRID_STEP / 2)
     posterior = (log_posterior + _compute_log_prior(log_noise, bound, scale_std)).softmax(1)
     mean = (posterior * log_noise).sum(1, keepdim=True)
     log_variance = (posterior * (log_noise - mean).square()).sum(1, keepdim=True)
@@ -169,7 +113,7 @@ def _impute_residual(
 def estimate_noise_variance(
     measurements: Measurements, cache: OperatorCache, bound: NoiseBound | None = None
 ) -> NoiseEstimate:
-    """Estimate the noise variance of each image from its measurements, in float64.
+    """Estimate the noise variance of each image from its measurements.
 
     Args:
         measurements: The measurements. Their variance only marks the missing ones.
@@ -184,7 +128,7 @@ def estimate_noise_variance(
     flat_values = measurements.mean.detach() * cache.operator.get_flat_response(values)
     residual = (values - flat_values).where(is_present, 0)
     estimate = _estimate_from_residual(residual, cache, bound)
-    if is_present.all():
+    if measurements.is_pooled or is_present.all():
         return estimate
     noise_variance = estimate.variance if bound is None else bound.variance
     # A bound is already near the result; without one, the gaps have inflated the estimate.

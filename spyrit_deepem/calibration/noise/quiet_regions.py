@@ -31,7 +31,7 @@ def _measure_quiet_energy(
     pixel_energy = cache.operator.adjoint(dual).square()
     region_energy = adaptive_avg_pool2d(pixel_energy[:, None], grid_shape).flatten(1)
     rank = math.ceil(_QUIET_FRACTION * region_energy.shape[1])
-    return region_energy.kthvalue(rank, keepdim=True).values
+    return region_energy.topk(rank, largest=False).values[:, -1:]
 
 
 def _choose_grid_shape(image_shape: tuple[int, ...], region_count: int) -> tuple[int, int]:

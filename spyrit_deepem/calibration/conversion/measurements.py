@@ -1,0 +1,147 @@
+"""From a summary of the readings to measurements: their flux, dark level and noise variance."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from spyrit_deepem.acquisition.detector import Detector
+from spyrit_deepem.acquisition.measurements import Measurements
+from spyrit_deepem.calibration.geometry import ScanGeometry
+from spyrit_deepem.calibration.noise.choice import (
+    compute_declared_variance,
+    estimate_scan_noise,
+    pool_similar_variances,
+)
+from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT, get_energy_threshold
+from spyrit_deepem.calibration.summary import Summary
+
+#: The prior probability that a stack's readings have a dark level, and its typical size, as a
+#: fraction of the readings.
+_DARK_PROBABILITY = 0.3
+_RELATIVE_DARK_STD = 0.5
+#: A reading with more than this multiple of the ordinary variance has an error of its own.
+_MAX_ORDINARY_VARIANCE = 4.0
+
+
+def merge_flux(measurements: Measurements, mean: Tensor, geometry: ScanGeometry, is_precise: bool, level_variance: float = 0.0) -> Measurements:
+    """Use the ``(B, 1)`` image mean of the level, unless the values contradict it.
+
+    The level is precise, but contains the dark level, which may be unknown. That cancels in the
+    values, whose least-squares mean is ``measurements.mean``.
+    """
+    values, variance = measurements.values, measurements.variance
+    response = geometry.patterns.get_flat_response(values)
+    threshold = get_energy_threshold()
+    index = geometry.dc_index
+    if index is None:
+        weights = response.square() * (variance < torch.inf)
+        errors = (values - measurements.mean * response).detach().square()
+        errors = errors + variance.nan_to_num(posinf=0)
+        error = (weights * errors).sum(1, keepdim=True) / weights.sum(1, keepdim=True).square()
+        disagrees = (mean - measurements.mean).square() > threshold * error
+        return replace(measurements, mean=measurements.mean.where(disagrees & (measurements.mean != 0), mean))
+    measured = values[:, index : index + 1]
+    response = response[:, index : index + 1]
+    change = (mean * response - measured).detach()
+    dc_variance = variance if measurements.is_pooled else variance[:, index : index + 1]
+    is_missing = dc_variance == torch.inf
+    is_replaced = change.square() <= threshold * (dc_variance + level_variance) if is_precise else is_missing
+    flux = measured + change * is_replaced
+    if not measurements.is_pooled:
+        dc_variance = measurements.mean_variance.where(is_missing & ~measurements.is_empty[:, None], dc_variance)
+        variance = variance.slice_scatter(dc_variance, 1, index, index + 1)
+    return Measurements(values.slice_scatter(flux, 1, index, index + 1), variance, flux / response)
+
+
+def _remove_flat_readings(summary: Summary, geometry: ScanGeometry) -> tuple[Tensor, Tensor, Tensor]:
+    """Fit a mean and a dark level to a stack by ordinary least squares.
+
+    Returns:
+        The residual, the part of a dark level of 1 that no mean explains, and its coefficient.
+    """
+    values = summary.values.detach()
+    is_present = (summary.relative_variance < torch.inf).expand_as(values)
+    flat = geometry.patterns.get_flat_response(values).detach() * is_present
+    flat = torch.nn.functional.normalize(flat, dim=1)
+    column = (1 - flat * flat.sum(1, keepdim=True)) * is_present
+    residual = values - flat * (flat * values).sum(1, keepdim=True)
+    energy = column.square().sum(1, keepdim=True) + 1e-9 * values.shape[1]
+    dark = (column * residual).sum(1, keepdim=True) / energy
+    return residual - dark * column, column, dark
+
+
+def _estimate_stack_dark(summary: Summary, noise: Measurements, geometry: ScanGeometry) -> Tensor:
+    """Compute the ``(B, 1)`` posterior mean of a stack's dark level, which is probably zero.
+
+    Patterns with equal sums leave it undetermined, and the posterior is then the prior.
+    """
+    _, column, dark = _remove_flat_readings(summary, geometry)
+    step = geometry.cache.step
+    amplitude = step.fit_amplitude(noise).prior_scale
+    floor = 1e-6 * geometry.prior_variances.cast_like(amplitude).mean()
+    dual = step.system.solve_dual(column.to(amplitude), (noise.variance / amplitude).maximum(floor))
+    dual = dual.to(column) / amplitude
+    information = (dual * column).sum(1, keepdim=True)
+    score = (dual * noise.values).sum(1, keepdim=True) + information * dark
+    prior_variance = (_RELATIVE_DARK_STD * summary.values.detach().mean(1, keepdim=True)).square()
+    variance = prior_variance / (1 + prior_variance * information)
+    log_odds = (score.square() * variance - (prior_variance * information).log1p()) / 2
+    probability = (log_odds + math.log(_DARK_PROBABILITY / (1 - _DARK_PROBABILITY))).sigmoid()
+    return (probability * variance * score).nan_to_num()
+
+
+def convert_summary(
+    summary: Summary,
+    geometry: ScanGeometry,
+    detector: Detector[Tensor] | None,
+    dtype: torch.dtype,
+    checks_detector: bool,
+    is_spectral: bool = False,
+) -> tuple[Measurements, Tensor]:
+    """Build the measurements of B scans.
+
+    Args:
+        summary: Their readings.
+        geometry: Their structure.
+        detector: The declared noise model, with fields of shape ``(B, 1)``.
+        dtype: The precision of the measurements.
+        checks_detector: Whether a scan may overrule the detector.
+        is_spectral: Whether the scans are the channels of a cube.
+
+    Returns:
+        The measurements, and the ``(B, 1)`` measured over declared standard deviation of the noise
+        where a scan has overruled the detector, and NaN elsewhere.
+    """
+    patterns = geometry.patterns
+    relative_variance = summary.relative_variance.to(dtype)
+    is_stack = geometry.layout == "single" and not geometry.has_level
+    fits_dark = is_stack and detector is None and patterns.count >= MIN_GROUP_COUNT
+    values = summary.values
+    if fits_dark:
+        values = _remove_flat_readings(summary, geometry)[0]
+    elif is_stack and detector is not None:
+        values = (values - detector.dark).where(relative_variance < torch.inf, 0)
+    # Down-weighted values would inflate an estimate of the ordinary noise.
+    ordinary_variance = relative_variance.where(relative_variance <= _MAX_ORDINARY_VARIANCE, torch.inf)
+    measurements = Measurements.from_values(values.to(dtype), relative_variance, patterns)
+    declared = None if detector is None else compute_declared_variance(summary, measurements, geometry, detector)
+    ordinary = replace(measurements, variance=ordinary_variance)
+    noise, mismatch = estimate_scan_noise(summary, ordinary, geometry, declared, checks_detector, is_spectral)
+    variance = (noise * relative_variance).to(dtype)
+    if relative_variance.shape[1] > 1:
+        own_variance = noise + summary.scatter * (relative_variance - 1)
+        own_variance = own_variance.to(dtype)
+        variance = variance.where(ordinary_variance < torch.inf, own_variance).nan_to_num(torch.inf, torch.inf)
+    measurements = replace(measurements, variance=variance)
+    if fits_dark:
+        values = summary.values - _estimate_stack_dark(summary, measurements, geometry)
+        measurements = Measurements.from_values(values.to(dtype), variance, patterns)
+    if geometry.has_level:
+        dark = summary.dark.nan_to_num() if detector is None else detector.dark
+        mean = ((summary.level - dark) / geometry.level_exposure).to(dtype)
+        measurements = merge_flux(measurements, mean, geometry, summary.is_ideal or not geometry.has_sums, summary.level_variance)
+    noise_sample = summary.residual.to(dtype) if is_spectral and geometry.has_sums else None
+    variance = pool_similar_variances(measurements.variance)
+    return replace(measurements, variance=variance, noise_sample=noise_sample), mismatch

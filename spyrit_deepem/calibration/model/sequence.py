@@ -1,0 +1,164 @@
+"""Discrete hypotheses: which reading belongs to which pattern, and with which sign."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
+from spyrit_deepem.calibration.evidence import (
+    compute_image_evidence,
+    compute_sum_evidence,
+    extract_detail,
+)
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
+from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
+
+Indices = NDArray[np.int64]
+#: The number of indices that each round of a search tries.
+_SEARCH_SIZE = 12
+#: A shift that leaves fewer groups after it has too little evidence.
+_MIN_SHIFTED_GROUP_COUNT = 8
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """The assignment of T recorded readings to the displayed patterns.
+
+    Attributes:
+        sources: ``(T,)``: the index of the recorded reading of each pattern; -1 if it has none.
+        signs: ``(T,)``: the factor on that reading.
+        diagnostics: The faults that this assignment corrects.
+    """
+
+    sources: Indices
+    signs: Array
+    diagnostics: tuple[Diagnostic, ...] = ()
+
+    @classmethod
+    def from_sources(cls, sources: Indices, *diagnostics: Diagnostic) -> "Sequence":
+        """Create an assignment that keeps the signs."""
+        return cls(sources, np.ones(len(sources)), diagnostics)
+
+    def apply(self, readings: Array) -> Array:
+        """Arrange ``(..., T)`` recorded readings; a pattern without one gets NaN."""
+        return np.where(self.sources < 0, np.nan, self.signs * readings[..., self.sources])
+
+    def chain(self, later: "Sequence") -> "Sequence":
+        """Return the assignment that applies this one, and then ``later``."""
+        sources = np.where(later.sources < 0, -1, self.sources[later.sources])
+        signs = later.signs * self.signs[later.sources]
+        return Sequence(sources, signs, self.diagnostics + later.diagnostics)
+
+
+def swap_pairs(geometry: ScanGeometry, stride: int, diagnostic: Diagnostic) -> Sequence:
+    """Exchange the halves of each ``stride``-th pair, or negate its difference."""
+    times = np.arange(geometry.reading_count)
+    is_swapped = np.arange(geometry.group_count) % stride == stride - 1
+    groups = geometry.to_groups(times)
+    sources = geometry.to_sequence(np.where(is_swapped, groups[::-1], groups))
+    is_negated = geometry.to_sequence(is_swapped[None, None]) * (geometry.group_size == 1)
+    return Sequence(sources, 1.0 - 2 * is_negated, (diagnostic,))
+
+
+def _shift_sources(count: int, indices: Indices, shift: int) -> Indices:
+    """List the ``(C, T)`` sources if ``shift`` readings were lost, or extra ones inserted."""
+    times = np.arange(count)
+    sources = np.where(times < indices[:, None], times, times - shift)
+    is_lost = (times >= indices[:, None]) & (sources < indices[:, None])
+    return np.where(is_lost | (sources >= count), -1, sources)
+
+
+def _complete_detail(detail: Tensor, geometry: ScanGeometry) -> Tensor:
+    """Replace missing values by their expectation; in a stack, zero would be an outlier."""
+    filled = detail.nan_to_num()
+    if geometry.is_diagonal:
+        return filled
+    step = geometry.cache.step
+    eigenvalues, coordinates = step.decorrelate_residual(filled)
+    weights = 1 / (eigenvalues + eigenvalues.median() / 10 + 1e-6 * eigenvalues.mean())
+    # The first and the last gap of each row, which are those that a shift leaves.
+    for _ in range(1):
+        is_gap = detail.isnan() & (detail.isnan().cumsum(1) == 1)
+        gap = step.decorrelate_residual(is_gap.to(detail))[1]
+        estimate = (gap * coordinates) @ weights / (gap.square() @ weights)
+        filled = filled - estimate.nan_to_num()[:, None] * is_gap
+    return filled
+
+
+def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Array:
+    """Compute the log evidence of the image in ``(C, T)`` readings, up to a constant."""
+    detail = _complete_detail(extract_detail(torch.from_numpy(candidates), geometry), geometry)
+    return compute_image_evidence(detail, geometry.cache, clip=True).numpy()
+
+
+def _search_shift(
+    readings: Array, shift: int, compute_evidence: Callable[[Array], Array], geometry: ScanGeometry
+) -> tuple[float, Sequence]:
+    """Find the index at which ``shift`` has the most evidence, from coarse to fine."""
+    count, stride = len(readings), abs(shift)
+    last = (count - _MIN_SHIFTED_GROUP_COUNT * geometry.group_size) // stride
+    grids = [np.geomspace(1, last, _SEARCH_SIZE) - 1, np.linspace(0, last, _SEARCH_SIZE // 2)]
+    steps = np.unique(np.concatenate(grids).round().astype(int))
+    padded = np.r_[readings, np.nan]
+
+    def evaluate_steps(rows: slice) -> Tensor:
+        candidates = padded[_shift_sources(count, stride * steps[rows], shift)]
+        return torch.from_numpy(compute_evidence(candidates))
+
+    chunk_size = get_chunk_size(count, torch.empty(0))
+    null_evidence = compute_evidence(readings[None])[0]
+    while True:
+        gains = map_chunks(evaluate_steps, len(steps), chunk_size).numpy() - null_evidence
+        best = int(gains.argmax())
+        low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
+        if high - low <= 2 or gains[best] < DECISIVE_LOG_EVIDENCE / 4:
+            break
+        steps = np.unique(np.r_[steps[best], np.linspace(low, high, _SEARCH_SIZE).round()].astype(int))
+    index = stride * steps[best : best + 1]
+    kind = "lost_readings" if shift > 0 else "extra_readings"
+    diagnostic = build_diagnostic(kind, stride, index)
+    return float(gains[best]), Sequence.from_sources(_shift_sources(count, index, shift)[0], diagnostic)
+
+
+def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None:
+    """Find a lost or an extra reading, after which the sums contain the image."""
+
+    def compute_sums(candidates: Array) -> Array:
+        return compute_sum_evidence(torch.from_numpy(candidates), geometry).numpy()
+
+    def compute_total(candidates: Array) -> Array:
+        return compute_sums(candidates).sum(1) + compute_sequence_evidence(candidates, geometry)
+
+    results = []
+    for shift in (1, -1):
+        _, sequence = _search_shift(readings, shift, lambda rows: compute_sums(rows).sum(1), geometry)
+        # Flicker and bursts change the evidence too, but with a random sign in each group.
+        gains = np.diff(compute_sums(np.array([readings, sequence.apply(readings)])), axis=0)
+        if gains.sum() > max(DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum()) * 0.8):
+            results.append(_search_shift(readings, shift, compute_total, geometry))
+    return _select_best(results)
+
+
+def find_group_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None:
+    """Find a lost or an extra group, or an alternating polarity; the sums show neither."""
+
+    def compute_evidence(candidates: Array) -> Array:
+        return compute_sequence_evidence(candidates, geometry)
+
+    size = geometry.group_size if geometry.layout == "pairs" else 1
+    results = [_search_shift(readings, shift, compute_evidence, geometry) for shift in (size, -size)]
+    if geometry.has_signed_pairs:
+        alternation = swap_pairs(geometry, 2, build_diagnostic("alternating_polarity", 2))
+        as_read, swapped = compute_evidence(np.array([readings, alternation.apply(readings)]))
+        results.append((swapped - as_read, alternation))
+    return _select_best(results)
+
+
+def _select_best(results: list[tuple[float, Sequence]]) -> Sequence | None:
+    gain, sequence = max(results, key=lambda result: result[0], default=(0, None))
+    return sequence if gain > DECISIVE_LOG_EVIDENCE else None

@@ -1,0 +1,171 @@
+"""One cheap pass over a batch that finds the scans which need the full model.
+
+Each statistic is the score test of some terms, over a threshold that is lower than theirs: a false
+alarm here costs only time. ``torch.export`` can trace all of it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from spyrit_deepem.acquisition.measurements import Measurements
+from spyrit_deepem.calibration.evidence import compute_image_evidence
+from spyrit_deepem.calibration.geometry import ScanGeometry
+from spyrit_deepem.calibration.noise.choice import find_exact_rows
+from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
+from spyrit_deepem.calibration.summary import Summary
+
+#: Alarms are this many times as probable as false diagnostics.
+_ALARM_RATE = 20.0
+#: The number of consecutive groups whose mean and energy are tested together.
+_WINDOW_SIZE = 16
+#: The values of real images have heavy tails, which raise their thresholds by this factor.
+_IMAGE_TAIL_FACTOR = 2.5
+#: Flicker within this many cycles per group of the alternation of a pair cancels in the sums.
+_CANCELLED_FREQUENCY = 0.1
+
+
+def _get_limit(degrees_of_freedom: int = 1, trial_count: int = 1) -> float:
+    return get_energy_threshold(degrees_of_freedom, trial_count / _ALARM_RATE)
+
+
+def _compute_peak_power(sequences: Tensor, max_frequency: float = 0.5) -> Tensor:
+    """Compute the peak of the periodogram of ``(B, n)`` sequences, over its limit for noise."""
+    bin_count = 1 + int(max_frequency * sequences.shape[1])
+    spectrum = torch.view_as_real(torch.fft.rfft(sequences)[:, :bin_count]).square()
+    power = (spectrum[..., 0] + spectrum[..., 1]).amax(1, keepdim=True)
+    return 2 * power / (_get_limit(2, bin_count) * sequences.square().sum(1, keepdim=True))
+
+
+def _score_correlation(scores: Tensor, column: Tensor) -> Tensor:
+    """Score the correlation of unit-variance ``scores`` with a ``column``."""
+    energy = column.square().sum(1, keepdim=True)
+    return (scores * column).sum(1, keepdim=True).square() / (_get_limit() * energy)
+
+
+def _score_locally(scores: Tensor, peak_limit: Tensor | float) -> Tensor:
+    """Score outliers, bursts and local offsets in ``(B, n)`` values of unit variance."""
+    window_count = scores.shape[1] // _WINDOW_SIZE
+    windows = scores[:, : window_count * _WINDOW_SIZE].unflatten(1, (window_count, -1))
+    statistics = [
+        scores.square() / peak_limit,
+        windows.square().sum(2) / _get_limit(_WINDOW_SIZE, window_count),
+        windows.sum(2).square() / (_WINDOW_SIZE * _get_limit(1, window_count)),
+    ]
+    return torch.cat([statistic.amax(1, keepdim=True) for statistic in statistics], 1)
+
+
+def _standardize(values: Tensor) -> Tensor:
+    """Divide by a standard deviation that outliers inflate less than the root mean square."""
+    return values / (math.sqrt(math.pi / 2) * values.abs().mean(1, keepdim=True))
+
+
+def _score_redundancy(summary: Summary, geometry: ScanGeometry, detail: Tensor, checks_rig: bool) -> list[Tensor]:
+    """Score the combinations of the readings that are pure noise on an ideal rig."""
+    residual = summary.residual
+    count = residual.shape[1]
+    scores = residual * residual.square().mean(1, keepdim=True).rsqrt()
+    std_count = math.sqrt(_get_limit(1, count))
+    skewness = (summary.scatter.sqrt() / (geometry.group_size * summary.level.abs().to(residual))).clamp_max(2)
+    peak_limit = (std_count + geometry.has_sums * skewness * std_count**2 / 6).square()
+    statistics = [_score_locally(scores, peak_limit), _score_correlation(scores[:, 1:], scores[:, :-1])]
+    if not geometry.has_sums:
+        return [*statistics, _compute_peak_power(residual)]
+    trend = geometry.trend_basis.cast_like(scores)
+    statistics.append((scores @ trend).square().sum(1, keepdim=True) / _get_limit(trend.shape[1]))
+    if not checks_rig:
+        return statistics
+    weights = geometry.weights.cast_like(detail)
+    weak_energy = (weights * detail.square()).sum(1, keepdim=True)
+    groups = detail.unflatten(1, (geometry.group_count, -1)).repeat(1, geometry.repeat_count, 1)
+    last_readings = groups[..., -1]
+    return [
+        *statistics,
+        _compute_peak_power(residual),
+        summary.scatter / (weak_energy * math.exp(math.sqrt(6 * _get_limit() / count))),
+        _score_correlation(scores[:, 1:], last_readings.diff()),
+        _score_correlation(scores, groups.square().sum(2)),
+    ]
+
+
+def _score_values(images: LinearImages, geometry: ScanGeometry, checks_rig: bool) -> list[Tensor]:
+    """Score the values against the prior, where the redundant readings are blind."""
+    if geometry.is_diagonal:
+        variance = geometry.prior_variances.cast_like(images.detail) + images.relative_noise
+        dual = images.detail / variance
+        scores = dual * variance.sqrt()
+    else:
+        scores = dual = geometry.cache.step.system.solve_dual(images.detail, images.relative_noise)
+    statistics = []
+    if not geometry.has_redundancy:
+        scores = _standardize(scores)
+        statistics.append(_score_locally(scores, _get_limit(1, scores.shape[1])) / _IMAGE_TAIL_FACTOR)
+    if checks_rig and geometry.layout == "single":
+        statistics.append(_score_correlation(_standardize(dual[:, 1:]), dual[:, :-1]) / _IMAGE_TAIL_FACTOR)
+    if checks_rig:
+        max_frequency = _CANCELLED_FREQUENCY if geometry.group_size == 2 else 0.5
+        for sequence in dual.unflatten(1, (geometry.group_count, -1)).unbind(2):
+            statistics.append(_compute_peak_power(sequence, max_frequency) / 1.3)
+    return statistics
+
+
+def _score_sequence(measurements: Measurements, detail: Tensor, geometry: ScanGeometry) -> Tensor:
+    """Score a few of the discrete hypotheses; any shift makes one of them more probable."""
+    flat = measurements.values - detail
+    values = detail if geometry.is_diagonal else measurements.values
+    size = geometry.values_per_group
+    candidates = [values]
+    for start in (size, size * (geometry.group_count // 4)):
+        candidates.append(torch.cat([values[:, : start + size], values[:, start:-size]], 1))
+    candidates.append(torch.cat([values[:, :size], values[:, 2 * size :], values[:, -size:]], 1))
+    if geometry.has_signed_pairs:
+        candidates.append(values * geometry.alternating_signs.cast_like(values))
+    stacked = torch.stack(candidates, 1)
+    stacked = stacked if geometry.is_diagonal else stacked - flat[:, None]
+    evidence = compute_image_evidence(stacked.flatten(0, 1), geometry.cache).view(len(values), -1)
+    return (evidence[:, 1:] - evidence[:, :1]) / (DECISIVE_LOG_EVIDENCE / 2)
+
+
+@torch.no_grad()
+def find_suspect_scans(
+    summary: Summary,
+    measurements: Measurements,
+    geometry: ScanGeometry,
+    checks_rig: bool,
+    is_nonnegative: bool,
+) -> Tensor:
+    """Find the ``(B,)`` complete scans that differ from an ideal rig's.
+
+    Args:
+        summary: Their readings.
+        measurements: Their measurements, if they are ideal.
+        geometry: Their structure.
+        checks_rig: Whether to look for the faults that all channels of a rig share.
+        is_nonnegative: Whether the images are light.
+    """
+    if not geometry.is_testable:
+        return measurements.mean[:, 0] < (0 if checks_rig and is_nonnegative else -torch.inf)
+    statistics = []
+    detail = measurements.values
+    if checks_rig or not geometry.has_redundancy:
+        images = LinearImages(measurements, geometry.cache)
+        detail = images.detail
+        statistics += _score_values(images, geometry, checks_rig)
+    if not geometry.has_redundancy and geometry.layout == "single":
+        # Padding and a ceiling.
+        values = summary.values
+        largest = values.topk(3).values
+        statistics.append(2 * (largest[:, :1] == largest[:, 2:]).to(detail))
+    if not geometry.has_redundancy:
+        statistics.append(2 * (summary.values[:, -4:].diff() == 0).all(1, keepdim=True).to(detail))
+    if geometry.has_redundancy:
+        is_exact = find_exact_rows(summary, geometry)
+        redundant = torch.cat(_score_redundancy(summary, geometry, detail, checks_rig), 1)
+        statistics.append(redundant.where(~is_exact, 0))
+    if checks_rig:
+        statistics.append(_score_sequence(measurements, detail, geometry))
+    if checks_rig and is_nonnegative:
+        statistics.append(images.compute_negativity(images.contrast)[:, None] / (MAX_NEGATIVITY / 2))
+    return (torch.cat(statistics, 1) > 1).any(1)
