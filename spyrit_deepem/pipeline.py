@@ -27,7 +27,8 @@ from spyrit_deepem.spectral.frames import (
 from spyrit_deepem.spectral.subspace import Subspace, fit_subspace
 from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks, map_records
 
-#: The spectral components of more channels have too little noise left to gain from other frames.
+#: A temporal component without signal has no spectral subspace, so the model runs on each of its
+#: channels. With more channels, that would take many times as long as the frames' own cubes.
 _MAX_VIDEO_CHANNEL_COUNT = 16
 #: The map from a batch of components to their frames is dense, so its cost grows as their square.
 _MAX_WINDOW_BATCH_COMPONENTS = 256

@@ -40,22 +40,12 @@ def _poll_file(path: Path) -> Iterator[bool]:
         time.sleep(_POLL_SECONDS)
 
 
-def _read_prefix(path: Path, options: argparse.Namespace) -> "Acquisition":
-    """Read a file that may end before ``--count`` patterns."""
-    try:
-        return read_scan(path, options)
-    except ValueError:
-        if options.count is None or options.frames:
-            raise
-        return read_scan(path, argparse.Namespace(**vars(options) | {"count": None}))
-
-
 def _read_terminated_rows(path: Path, options: argparse.Namespace) -> "Acquisition":
     """Read a file without any unterminated end of its text, which may be part of a number."""
     from spyrit_deepem.io.scans.table import TABLE_SUFFIXES
 
     if path.suffix.lower() not in TABLE_SUFFIXES:
-        return _read_prefix(path, options)
+        return read_scan(path, options)
     content = path.read_bytes()
     end = next((content.rindex(byte) + 1 for byte in _TERMINATORS if byte in content), 0)
     with tempfile.TemporaryDirectory() as directory:
@@ -63,7 +53,7 @@ def _read_terminated_rows(path: Path, options: argparse.Namespace) -> "Acquisiti
         snapshot_path.write_bytes(content[:end])
         prefixes = (directory + os.sep, str(path).removesuffix(path.name))
         try:
-            scan = _read_prefix(snapshot_path, options)
+            scan = read_scan(snapshot_path, options)
         except ValueError as error:
             raise ValueError(str(error).replace(*prefixes)) from error
     scan.source = scan.source.replace(*prefixes)
@@ -151,17 +141,22 @@ def watch_scan(
     """
     planned_count = _count_planned_patterns(options)
 
-    def is_complete(scan: "Acquisition") -> bool:
-        return not options.frames and scan.patterns.count >= planned_count
+    def is_complete(scan: "Acquisition", is_idle: bool) -> bool:
+        if options.frames or scan.patterns.count < planned_count:
+            return False
+        # A missing reading may be saturated, or only not written yet.
+        is_missing = scan.stack_passes()[0].isnan()
+        return not (is_missing[..., -1].all() if is_idle else is_missing.any())
 
     def read_latest(is_idle: bool) -> "Acquisition":
         with suppress(ValueError):
             # A writer may also pause inside a number, when it has flushed a full buffer.
-            if is_idle and (is_complete(scan := read_scan(input_path, options)) or scan.is_video):
+            scan = read_scan(input_path, options) if is_idle else None
+            if scan is not None and (scan.is_video or is_complete(scan, is_idle)):
                 return scan
         scan = _read_terminated_rows(input_path, options)
-        if scan.layout == "blocks" and not (is_complete(scan) or scan.is_video):
-            raise ValueError(f"{input_path}: layout 'blocks' has no image before its last reading")
+        if scan.layout == "blocks" and scan.patterns.count < planned_count:
+            raise ValueError(f"{input_path}: a partial scan in blocks requires its count (--count)")
         return scan
 
     last_message = None
@@ -171,7 +166,7 @@ def watch_scan(
                 # Any warning that still applies is repeated for the final result.
                 with warnings.catch_warnings(record=True):
                     scan = read_latest(is_idle)
-                    if is_complete(scan):
+                    if is_complete(scan, is_idle):
                         break
                     result, message = _reconstruct_latest(scan, options, reconstruct_scan)
                 result.save(output_path, overwrite=True)

@@ -154,7 +154,10 @@ def compute_joint_weights(images: Tensor, windows: Measurements, cache: Operator
     scores = filters.compute_scores(residual.flatten(0, 2)).unflatten(0, images.shape[:3])
     white_scores = scores.sum(2, keepdim=True) / math.sqrt(scores.shape[2])
     is_event = torch.maximum(scores.abs(), white_scores.abs()) > _MIN_EVENT_SCORE
-    return weights * ~filters.cover_patches(is_event.flatten(0, 2)).view_as(images)
+    events = filters.cover_patches(is_event.flatten(0, 2)).view_as(images).to(images)
+    # A smoothed patch is 1/2 at its edge, so this fades out from there and leaves no seam.
+    events = _smooth_images(events, cache.operator).mul_(2).clamp_max_(1).maximum(events)
+    return weights * (1 - events)
 
 
 def blend_windows(rows: Tensor, weights: Tensor, video: Tensor, images: Tensor) -> Tensor:
