@@ -74,6 +74,13 @@ def prepare_cube(case: Case) -> Job:
     return prepare_scan(replace(case, scene=cube), wavelengths=range(len(cube)))
 
 
+def prepare_video(case: Case, joint: bool = True) -> Job:
+    """Prepare :func:`reconstruct` for a photograph that moves by one pixel in four frames."""
+    frames = [case.images[0, 0].roll(index // 4, 1) for index in range(len(case.images))]
+    job = prepare_scan(replace(case, scene=torch.stack(frames)), frames=True)
+    return bind_options(job, joint=joint)
+
+
 def prepare_fourier(case: Case) -> Job:
     """Prepare :func:`reconstruct` for Fourier scans."""
     return prepare_scan(case, build_fourier_patterns(case.size))

@@ -23,6 +23,7 @@ _BATCH_SIZES = {"linear": 1024, "fast": 256, "best": 64}
 _OPERATOR_SIZE = 256
 #: The side of the largest usual image, whose iterative solver is slower in bright light.
 _MEGAPIXEL_SIZE = 1024
+_FRAME_COUNT = 32
 _OTHER_PATTERNS = {"Fourier": workloads.prepare_fourier, "line": workloads.prepare_line_scan}
 
 
@@ -59,6 +60,9 @@ def _pair_tasks(config: BenchmarkConfig) -> Iterator[tuple[Task, Task]]:
         reference = Task("2-D Hadamard scan with as many readings", prepare_scan, case)
         for name, workload in _OTHER_PATTERNS.items():
             yield Task(f'"{model}", {name} scan, side {case.size}', workload, case), reference
+    case = Case(size, (_FRAME_COUNT,))
+    reference = Task("joint=False", partial(workloads.prepare_video, joint=False), case)
+    yield Task(f'"fast", joint frames, side {size}', workloads.prepare_video, case), reference
     size = config.select_size(_MEGAPIXEL_SIZE)
     task = Task(f'"linear", α=2500, side {size}', prepare_scan, Case(size, (1,), "linear", 2500))
     yield task, Task("α=2", prepare_scan, Case(size, (1,), "linear", 2))
@@ -76,5 +80,7 @@ def _write_large_inputs(config: BenchmarkConfig) -> Iterator[tuple[str, str]]:
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """Measure the relative costs, and the time and peak memory of the largest usual inputs."""
     rows = compare_tasks(config, _pair_tasks(config))
-    yield Table("The cost per image of self-calibration, other patterns and bright light", rows)
+    yield Table(
+        "The time per image of self-calibration, other patterns, video and bright light", rows
+    )
     yield build_command_table(config, _write_large_inputs)

@@ -61,7 +61,7 @@ _FEATURES = {
     "layout single": _Feature(partial(prepare_scan, layout="single")),
     "drift, gain mismatch and an outlier": _Feature(workloads.prepare_faulty_scan),
     "joint cube, per channel": _Feature(workloads.prepare_cube, min_batch_size=2),
-    "joint frames": _Feature(partial(prepare_scan, frames=True), min_batch_size=2),
+    "joint frames": _Feature(workloads.prepare_video, min_batch_size=2),
     "Fourier patterns": _Feature(workloads.prepare_fourier),
     "pattern stack": _Feature(
         lambda case: prepare_scan(case, build_pattern_stack(case.size), "single"), 64
@@ -102,8 +102,10 @@ def _write_inputs(config: BenchmarkConfig) -> Iterator[tuple[str, str]]:
     size, large_size = config.select_size(), config.select_size(256)
     command = f"reconstruct --model fast --device {config.device}"
     order = f"--size {size} --order variance"
+    np.save("image.npy", Case(size).simulate_counts().flatten())
+    yield f"{size}×{size}", f"{command} image.npy {order}"
     # Videos that differ tenfold in length show how time and memory grow.
-    for frame_count in config.select((1, 1024, 10240), quick=(2,)):
+    for frame_count in config.select((1024, 10240), quick=(2,)):
         np.save("video.npy", Case(size, (frame_count,)).simulate_counts()[:, 0])
         yield f"{frame_count:,} × {size}×{size}", f"{command} video.npy {order} --frames"
     _, counts = prepare_scan(Case(size, (3,)), layout="differences")
