@@ -152,6 +152,9 @@ def _fit_arrangement(arrangement: Arrangement, options: ReadOptions) -> Arrangem
         return None
     if not (sequence.layout == "blocks" and sequence.is_complete):
         sequence = sequence.select_prefix(kept_count)
+    # A raster scan keeps all its pixels, which would multiply the size of many short channels.
+    if kept_count < min(sequence.pass_length, counts.size // reading_count):
+        return None
     counts = pad_with_nan(counts[..., :kept_count], kept_count + -kept_count % sequence.pass_length)
     is_whole = reading_count % pass_length == 0
     is_partial_scan = not sequence.is_complete and reading_count == sequence.pass_length

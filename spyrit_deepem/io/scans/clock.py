@@ -37,13 +37,13 @@ class Clock(NamedTuple):
 
     start: float
     period: float
-    is_pulsed: bool = False
+    is_pulsed: bool
 
 
 def decimate(samples: Array, factor: int) -> Array:
-    """Average each ``factor`` consecutive rows, as float32."""
+    """Average each ``factor`` consecutive rows as float32; without a copy for a factor of 1."""
     blocks = samples[: len(samples) // factor * factor].reshape(-1, factor, *samples.shape[1:])
-    return blocks.mean(1, np.float32)
+    return samples if factor == 1 else blocks.mean(1, np.float32)
 
 
 def _compute_edge_energy(signal: Array, width: int) -> Array:
@@ -102,27 +102,27 @@ def _demodulate_blocks(samples: Array, period: float, block_length: int) -> Arra
     return np.hstack(amplitudes) * np.exp(-2j * np.pi * block_starts / period)
 
 
-def _fit_line(amplitudes: Array, period: float, block_length: int) -> tuple[float, float] | None:
-    """Return the position of a maximum of the line and its period; None if it is insignificant."""
+def _fit_line(amplitudes: Array, period: float, block_length: int) -> tuple[float, float, float]:
+    """Return a line's Rayleigh statistic (0 if insignificant), one maximum, and its period."""
     times = (np.arange(len(amplitudes)) + 0.5) * block_length
 
     def compute_amplitude(rate_error: float) -> complex:
         return amplitudes @ np.exp(-2j * np.pi * rate_error * times)
 
     length = fft.next_fast_len(4 * len(amplitudes))
-    rate_errors = fft.fftfreq(length, block_length)
-    is_searched = np.abs(rate_errors) * period <= _MAX_RATE_ERROR
-    peak = rate_errors[np.argmax(np.abs(fft.fft(amplitudes, length)) * is_searched)]
     resolution = 1 / (length * block_length)
+    max_bin = int(_MAX_RATE_ERROR / (period * resolution))
+    bins = np.arange(-max_bin, max_bin + 1)
+    peak = bins[np.abs(fft.fft(amplitudes.astype(np.complex64), length)[bins]).argmax()]
     offset = optimize.fminbound(
-        lambda x: -abs(compute_amplitude(peak + x * resolution)), -1, 1, xtol=1e-3
+        lambda step: -abs(compute_amplitude((peak + step) * resolution)), -1, 1, xtol=1e-3
     )
-    rate_error = peak + offset * resolution
+    rate_error = (peak + offset) * resolution
     # Rayleigh's statistic has an exponential distribution for noise.
     energy = np.vdot(amplitudes, amplitudes).real + np.finfo(float).tiny
     statistic = abs(compute_amplitude(rate_error)) ** 2 / energy
-    if statistic < math.log(is_searched.sum() / _FALSE_ALARM_PROBABILITY):
-        return None
+    if statistic < math.log(len(bins) / _FALSE_ALARM_PROBABILITY):
+        return 0, 0, period
     fitted_period = 1 / (1 / period + rate_error)
     # A synchronised card has a whole period. Three standard errors of the drift are 1.2 periods
     # over the root of the ratio of the line's power to the noise.
@@ -131,7 +131,7 @@ def _fit_line(amplitudes: Array, period: float, block_length: int) -> tuple[floa
     if drift < 0.5 + 1.2 * period * math.sqrt(noise_ratio):
         fitted_period = round(fitted_period)
     phase = np.angle(compute_amplitude(1 / fitted_period - 1 / period))
-    return float(-phase * fitted_period / (2 * np.pi)), fitted_period
+    return statistic, float(-phase * fitted_period / (2 * np.pi)), fitted_period
 
 
 def fit_clocks(samples: Array, period: float) -> list[Clock]:
@@ -143,9 +143,9 @@ def fit_clocks(samples: Array, period: float) -> list[Clock]:
     if len(samples) < block_length:
         return []
     amplitudes = _demodulate_blocks(samples, period, block_length)
-    pulses = _fit_line(amplitudes[0], period, block_length)
-    if pulses is None:
-        edges = _fit_line(amplitudes[1], period, block_length)
-        return [] if edges is None else [Clock(*edges)]
-    index, period = pulses
-    return [Clock(index + 0.5 + shift, period, is_pulsed=True) for shift in (period / 2, 0)]
+    pulses, edges = (_fit_line(row, period, block_length) for row in amplitudes)
+    # Repeats of a scan put weak lines everywhere, so a significant one need not be the clock.
+    is_pulsed = pulses[0] > edges[0] / 2
+    statistic, index, period = pulses if is_pulsed else edges
+    starts = (index + 0.5 + period / 2, index + 0.5) if is_pulsed else (index,)
+    return [Clock(start, period, is_pulsed) for start in starts if statistic > 0]

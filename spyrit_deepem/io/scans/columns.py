@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from spyrit_deepem.io.arrays import Array
-from spyrit_deepem.io.scans.arrangements import Arrangement, arrange_rows, list_arrangements
+from spyrit_deepem.io.scans.arrangements import Arrangement, arrange_rows
 from spyrit_deepem.io.scans.column_names import (
     Role,
     classify_column,
@@ -83,12 +83,12 @@ def _find_role(names: Sequence[str], role: Role) -> list[int]:
 
 def _arrange_halves(
     values: Array, names: list[str], sequence: PatternSequence
-) -> Arrangement | None:
-    """Interleave the columns that are named positive and negative; None if there are none."""
+) -> list[Arrangement]:
+    """Interleave the columns that are named positive and negative, if there are any."""
     positive, negative = _find_role(names, Role.POSITIVE), _find_role(names, Role.NEGATIVE)
     is_balanced = len(positive) == len(negative)
     if not (positive or negative) or not (is_balanced or sequence.is_paired):
-        return None
+        return []
     if not (is_balanced and sequence.is_paired):
         raise ValueError(
             f"the header names {len(positive)} positive and {len(negative)} negative columns, but "
@@ -98,14 +98,14 @@ def _arrange_halves(
     wavelengths = parse_wavelengths([names[index] for index in positive])
     sequence = replace(sequence, layout="pairs")
     if len(counts) == 1:
-        return Arrangement("named halves", counts[0], sequence, is_grouped=True)
-    return Arrangement("named halves", counts, sequence, wavelengths, is_grouped=True)
+        counts, wavelengths = counts[0], None
+    return [Arrangement("named halves", counts, sequence, wavelengths, is_grouped=True)]
 
 
 def arrange_by_names(
     values: Array, names: list[str], sequence: PatternSequence
-) -> Arrangement | None:
-    """Arrange columns that are named as halves, colours or wavelengths; None for other names.
+) -> list[Arrangement]:
+    """List the one arrangement of columns named as halves, colours or wavelengths, or none.
 
     Raises:
         ValueError: If the names contradict the layout, or a wavelength is repeated.
@@ -117,28 +117,23 @@ def arrange_by_names(
                 f"column {names[0]!r} repeats a wavelength; expected one row per channel, or pass "
                 "it as channel_column (--channel-column)"
             )
-        return Arrangement("one row per channel", values[:, 1:], sequence, wavelengths)
+        return [Arrangement("one row per channel", values[:, 1:], sequence, wavelengths)]
     halves = _arrange_halves(values, names, sequence)
-    if halves is not None:
+    if halves:
         return halves
     colours = [_find_role(names, role) for role in (Role.RED, Role.GREEN, Role.BLUE)]
     if all(len(indices) == 1 for indices in colours):
-        return Arrangement("named colours", values.T[np.ravel(colours)], sequence, is_rgb=True)
-    named_wavelengths = parse_wavelengths(names)
-    if named_wavelengths is None:
-        return None
-    return Arrangement("one column per wavelength", values.T, sequence, named_wavelengths)
+        return [Arrangement("named colours", values.T[np.ravel(colours)], sequence, is_rgb=True)]
+    return [] if parse_wavelengths(names) is None else arrange_selected(values, names, sequence)
 
 
-def arrange_unnamed(
-    values: Array, names: list[str], sequence: PatternSequence, is_oriented: bool
+def arrange_selected(
+    values: Array, names: list[str], sequence: PatternSequence
 ) -> list[Arrangement]:
-    """List the arrangements of columns in their given order; ``is_oriented`` if rows are time."""
-    if not is_oriented:
-        return list_arrangements(values, sequence)
+    """List the arrangements of columns that keep their given order, with time along the rows."""
     wavelengths = parse_wavelengths(names)
     if wavelengths is not None:
-        return [Arrangement("the selected columns", values.T, sequence, wavelengths)]
+        return [Arrangement("one column per wavelength", values.T, sequence, wavelengths)]
     arrangements = arrange_rows(values, sequence, "column")
     has_named_halves = _find_role(names, Role.POSITIVE) and _find_role(names, Role.NEGATIVE)
     return arrangements[:1] if has_named_halves else arrangements

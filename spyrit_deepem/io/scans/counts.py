@@ -13,9 +13,8 @@ from spyrit_deepem.io.scans.arrangements import (
     list_arrangements,
 )
 from spyrit_deepem.io.scans.columns import (
-    LOG_OPTIONS,
     arrange_by_names,
-    arrange_unnamed,
+    arrange_selected,
     check_columns,
     select_columns,
 )
@@ -80,6 +79,8 @@ def _combine_samples(
     values: Array, table: Table, sequence: PatternSequence, options: ReadOptions
 ) -> Array:
     """Integrate a trace, and divide by the monitor; either gives one reading per row."""
+    if options.has_row_labels and options.samples_per_pattern is not None:
+        raise ValueError("samples_per_pattern cannot be combined with columns that label the rows")
     values = _mask_saturated(values, options.saturation)
     if options.monitor_column is not None:
         column = table.find_column(options.monitor_column, "monitor_column")
@@ -110,48 +111,30 @@ def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions
     """Arrange columns by the user's selection, or else their names, or else their values."""
     indices = select_columns(table, sequence, options)
     values = table.parse_columns(indices)
-    is_log = any(getattr(options, name) is not None for name in LOG_OPTIONS[:-1])
-    is_combined = options.samples_per_pattern is not None or options.monitor_column is not None
-    is_oriented = is_log or is_combined or options.columns is not None
-    if is_log and options.samples_per_pattern is not None:
-        raise ValueError(f"samples_per_pattern cannot be combined with any of {LOG_OPTIONS[:-1]}")
-    matrix = None if is_oriented else _arrange_image_matrix(values, sequence, options)
+    matrix = None if options.has_time_rows else _arrange_image_matrix(values, sequence, options)
     if matrix is not None:
         return matrix
-    # The names of a single column say nothing about a log's layout, nor about a selected one's.
     names = [table.names[index] for index in indices]
-    is_named = options.columns is None and arrange_by_names(values, names, sequence) is not None
-    if options.columns is None and not is_named:
-        reading_columns = find_reading_columns(values)
-        indices, names = indices[reading_columns], names[reading_columns]
-        values = values[:, reading_columns] if is_oriented else values
-    if is_combined:
-        values = _combine_samples(values, table, sequence, options)
-    elif is_log:
-        values = _mask_saturated(values, options.saturation)
+    is_named = options.columns is None and bool(arrange_by_names(values, names, sequence))
+    kept = slice(None) if is_named or options.columns else find_reading_columns(values)
+    if options.has_time_rows:
+        values = _combine_samples(values[:, kept], table, sequence, options)
     selections = {"": slice(None)} if options.samples_per_pattern else _list_row_selections(table)
     arrangements = []
     for remark, rows in selections.items():
-        named = arrange_by_names(values[rows], names, sequence) if is_named else None
-        found = [named] if named else arrange_unnamed(values[rows], names, sequence, is_oriented)
-        if is_log:
-            row_indices = np.arange(len(values))[rows]
-            found = found if options.polarity_column is None else found[-1:]
-            arrangements = [
-                log for item in found for log in sort_log(item, table, row_indices, options)
-            ]
+        if is_named or options.has_time_rows:
+            arrange = arrange_by_names if is_named else arrange_selected
+            found = arrange(values[rows], names[kept], sequence)
+        else:
+            found = list_arrangements(values[rows], sequence)
+        if options.has_row_labels:
+            # The labels locate each reading, so blank rows have no meaning.
+            arrangements = sort_log(found, table, np.arange(len(values))[rows], options)
             break
         arrangements += [replace(item, description=item.description + remark) for item in found]
-    if not arrangements:
-        raise ValueError(
-            f"the log has no complete pair of readings for layout {sequence.layout!r}; "
-            "check layout (--layout) and columns (--columns)"
-        )
-    shape = values.shape if values.shape[1] > 1 else values.shape[:1]
-    arrangement = choose_arrangement(arrangements, options, shape)
-    is_identified = is_named or options.columns is not None or options.has_leading_axes
-    if len(indices) > 1 and not is_identified:
-        check_columns(table, indices, arrangement)
+    arrangement = choose_arrangement(arrangements, options, values.squeeze().shape)
+    if len(indices[kept]) > 1 and not (is_named or options.columns or options.has_leading_axes):
+        check_columns(table, indices[kept], arrangement)
     return arrangement
 
 

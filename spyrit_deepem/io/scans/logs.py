@@ -47,7 +47,7 @@ def _parse_members(labels: Array, sequence: PatternSequence) -> Array:
     return ranks.astype(int)[inverse]
 
 
-def _list_sequences(ids: Array, sequence: PatternSequence) -> dict[int, PatternSequence]:
+def _list_sequences(ids: Array, sequence: PatternSequence) -> dict[str, PatternSequence]:
     """Select the patterns that distinct ``ids`` denote, for each origin (0 or 1) that they fit."""
     group_count = count_groups(sequence.patterns)
     origins = [origin for origin in (0, 1) if np.isin(ids - origin, range(group_count)).all()]
@@ -57,52 +57,42 @@ def _list_sequences(ids: Array, sequence: PatternSequence) -> dict[int, PatternS
             f"expected integers that count the {group_count} patterns of order from 0 or 1"
         )
     sequence = replace(sequence, is_complete=True)
-    return {origin: sequence.select_groups(ids.astype(int) - origin) for origin in origins}
+    return {f"patterns from {n}": sequence.select_groups(ids.astype(int) - n) for n in origins}
 
 
-def sort_log(
+def _sort_readings(
     arrangement: Arrangement, table: Table, rows: Array, options: ReadOptions
 ) -> list[Arrangement]:
-    """Sort the readings of a log into channels, passes and pairs; the patterns keep their sequence.
-
-    Args:
-        arrangement: Counts whose last axis follows ``rows``.
-        table: The log.
-        rows: The indices of the table's rows that are not blank.
-        options: The columns of the labels.
-
-    Returns:
-        One arrangement for each origin that the pattern numbers may count from; none if the rows
-        hold no complete pair. Readings that the log lacks are NaN.
-
-    Raises:
-        ValueError: If a label is invalid.
-    """
+    """Return one arrangement per origin of the pattern numbers; none without a complete pair."""
     sequence = arrangement.sequence
     group_size = sequence.group_size
     rows = rows.repeat(group_size if arrangement.is_grouped else 1)
+
+    def get_labels(option: str) -> Array:
+        return table.cells[rows, table.find_column(getattr(options, option), option)].astype(str)
+
+    # Without pattern numbers, all ids are 0 and `passes` counts the pairs.
     channels = ids = np.zeros(len(rows), int)
+    sequences, id_count, layout = (
+        {"": sequence},
+        1,
+        "pairs" if sequence.is_paired else sequence.layout,
+    )
     if options.channel_column is not None:
-        column = table.find_column(options.channel_column, "channel_column")
-        names, channels = _number_labels(table.cells[rows, column].astype(str))
+        names, channels = _number_labels(get_labels("channel_column"))
         arrangement = replace(arrangement, wavelengths=parse_wavelengths(names))
-    sequences = {0: sequence}
     if options.pattern_column is not None:
         column = table.find_column(options.pattern_column, "pattern_column")
         distinct_ids, ids = _number_labels(table.parse_columns([column])[rows, 0])
         sequences = _list_sequences(distinct_ids, sequence)
+        id_count = count_groups(next(iter(sequences.values())).patterns)
     if options.polarity_column is None:
         passes, members = np.divmod(_count_occurrences(channels, ids), group_size)
     else:
-        column = table.find_column(options.polarity_column, "polarity_column")
-        members = _parse_members(table.cells[rows, column].astype(str), sequence)
+        members = _parse_members(get_labels("polarity_column"), sequence)
         passes = _count_occurrences(channels, ids, members)
     if members.max() < group_size - 1:
         return []
-    # Without pattern numbers, all ids are 0 and `passes` counts the pairs.
-    id_count = (
-        1 if options.pattern_column is None else count_groups(sequences[min(sequences)].patterns)
-    )
     shape = (channels.max() + 1, passes.max() + 1, id_count, group_size)
     if np.prod(shape) > _MAX_SPARSITY * max(len(rows), sequence.pass_length):
         raise ValueError(
@@ -111,20 +101,39 @@ def sort_log(
         )
     counts = np.full((*arrangement.counts.shape[:-1], *shape), np.nan)
     counts[..., channels, passes, ids, members] = arrangement.counts
-    layout = sequence.layout
-    if options.pattern_column is not None and sequence.is_paired:
-        layout = "blocks" if (np.diff(members[passes + channels == 0]) >= 0).all() else "pairs"
-        counts = counts.swapaxes(-1, -2) if layout == "blocks" else counts
-    elif options.polarity_column is not None:
-        layout = "pairs"
+    if options.pattern_column is None and options.polarity_column is None:
+        layout = sequence.layout
+    elif id_count > 1 and group_size > 1 and (np.diff(members[passes + channels == 0]) >= 0).all():
+        counts, layout = counts.swapaxes(-1, -2), "blocks"
     counts = counts.reshape(-1, np.prod(shape[1:]))
+    arrangement = replace(arrangement, counts=counts[0] if len(counts) == 1 else counts)
     return [
-        replace(
-            arrangement,
-            description=arrangement.description
-            + f", and patterns from {origin}" * (len(sequences) > 1),
-            counts=counts[0] if len(counts) == 1 else counts,
-            sequence=replace(selection, layout=layout),
-        )
-        for origin, selection in sequences.items()
+        replace(arrangement, description=text, sequence=replace(selection, layout=layout))
+        for text, selection in sequences.items()
     ]
+
+
+def sort_log(
+    arrangements: list[Arrangement], table: Table, rows: Array, options: ReadOptions
+) -> list[Arrangement]:
+    """Sort the readings of a log into channels, passes and pairs; the patterns keep their sequence.
+
+    Args:
+        arrangements: The selected columns as pairs, if they can be, and then as channels.
+        table: The log.
+        rows: The indices of the table's rows that the counts follow.
+        options: The columns of the labels.
+
+    Returns:
+        The arrangements that agree with the labels. Readings that the log lacks are NaN.
+
+    Raises:
+        ValueError: If a label is invalid, or no pair is complete.
+    """
+    candidates = arrangements if options.polarity_column is None else arrangements[-1:]
+    results = [
+        result for item in candidates for result in _sort_readings(item, table, rows, options)
+    ]
+    if not results:
+        raise ValueError("the log has no complete pair of readings; check layout (--layout)")
+    return results

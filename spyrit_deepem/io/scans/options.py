@@ -100,6 +100,17 @@ class ReadOptions:
         return None if self.wavelengths is None else len(np.asarray(self.wavelengths))
 
     @property
+    def has_row_labels(self) -> bool:
+        """Whether a column states the pattern, the polarity or the channel of each row."""
+        return {self.pattern_column, self.polarity_column, self.channel_column} != {None}
+
+    @property
+    def has_time_rows(self) -> bool:
+        """Whether the options imply that time follows the rows, and that all of them are data."""
+        selections = (self.columns, self.monitor_column, self.samples_per_pattern)
+        return self.has_row_labels or any(value is not None for value in selections)
+
+    @property
     def has_leading_axes(self) -> bool:
         """Whether the user specifies what several columns mean."""
         return self.frames or self.channel_count is not None

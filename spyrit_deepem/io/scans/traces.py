@@ -58,8 +58,8 @@ def _cut_windows(samples: Array, clock: Clock, first: int, stop: int) -> Array:
     positions = start + clock.period * np.arange(first, stop)[:, None] + offsets
     positions = positions.clip(0, len(samples) - 1)
     indices = positions.astype(int)
-    earlier, later = samples[indices], samples[np.ceil(positions).astype(int)]
-    return earlier + (later - earlier) * (positions - indices)[..., None]
+    fractions = (positions - indices)[..., None]
+    return samples[indices] * (1 - fractions) + samples[np.ceil(positions).astype(int)] * fractions
 
 
 def _fit_weights(windows: Array, is_pulsed: bool) -> Array:
@@ -236,7 +236,7 @@ def integrate_trace(samples: Array, period: float | str, sequence: PatternSequen
         )
     samples, period = _decimate_trace(samples, period)
     # A trace that shows no clock is assumed to be triggered.
-    clocks = fit_clocks(samples[:, 0], period) or [Clock(0, period)]
+    clocks = fit_clocks(samples[:, 0], period) or [Clock(0, period, is_pulsed=False)]
     fits = [_fit_windows(samples, clock, sequence) for clock in clocks]
     _, clock, weights, start = max(fits, key=lambda fit: fit.score)
     step = max(1, CHUNK_LENGTH // (len(weights) * samples.shape[1]))

@@ -120,3 +120,9 @@ def test_oversampled_file_raises_with_the_option(tmp_path, period, duty):
 def test_trace_without_a_valid_period_raises(tmp_path, period, message):
     with pytest.raises(ValueError, match=message):
         read_trace(tmp_path, np.random.default_rng(0).random(4000), samples_per_pattern=period)
+
+
+def test_lines_of_many_repeats_are_not_taken_for_the_clock(tmp_path):
+    trace = simulate_trace(np.tile(READINGS[:128], 80), 10.37, 40, noise=1)
+    scan = read_trace(tmp_path, trace, samples_per_pattern=10.37, count=64)
+    assert np.allclose(scan.passes, [READINGS[:128]] * 80, atol=10)
