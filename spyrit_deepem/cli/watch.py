@@ -44,7 +44,7 @@ def _read_terminated_rows(path: Path, options: argparse.Namespace) -> "Acquisiti
     """Read a file without any unterminated end of its text, which may be part of a number."""
     from spyrit_deepem.io.scans.table import TABLE_SUFFIXES
 
-    if path.suffix.lower() not in TABLE_SUFFIXES:
+    if options.dtype is not None or path.suffix.lower() not in TABLE_SUFFIXES:
         return read_scan(path, options)
     content = path.read_bytes()
     end = next((content.rindex(byte) + 1 for byte in _TERMINATORS if byte in content), 0)

@@ -134,3 +134,14 @@ def test_existing_output_requires_overwrite(run_watch):
     status, _, _ = run_watch("", [format_counts(COUNTS)])
     assert status == 1
     assert Path("live.npz").read_text() == "an earlier result"
+
+
+def test_binary_file_is_not_cut_at_a_line_terminator(monkeypatch):
+    counts = COUNTS.astype("<i4")
+    counts[100] = 256 * (counts[100] // 256) + ord("\n")
+    Path("scan.dat").write_bytes(counts.tobytes())
+    # Any poll after the first would raise AttributeError.
+    monkeypatch.setattr(watch, "time", None)
+    assert main(f"{COMMAND} --count 64 --dtype int32".replace(".csv", ".dat").split()) == 0
+    expected = em.reconstruct(em.Acquisition(counts, PATTERNS), "linear").image
+    assert np.allclose(load_output()["image"], expected, atol=1e-3)
