@@ -48,8 +48,8 @@ def test_unrelated_frames_equal_their_separate_images(photos, patterns, frame_co
 
 @pytest.mark.parametrize("alpha", [10, 100])
 def test_moving_sharp_edges_lose_nothing(patterns, alpha):
-    scene = em.scenes.shapes(1, 192)[0].round()
-    frames = torch.stack([scene[:128, shift : shift + 128] for shift in range(12)])
+    scene = em.scenes.targets(4, 160)[0]
+    frames = torch.stack([scene[16:144, shift : shift + 128] for shift in range(12)])
     truth = torch.nn.functional.avg_pool2d(frames, 4)
     scan = em.simulate(truth, patterns, alpha, frames=True)
     assert compute_joint_gain(scan, truth, alpha=alpha) > -0.2
