@@ -76,9 +76,12 @@ def parse_wavelengths(names: Iterable[str]) -> Array | None:
     return None if None in wavelengths else np.array(wavelengths)
 
 
-def count_known_names(names: Sequence[str]) -> int:
-    """Count the names that have a role or are wavelengths."""
-    return sum(classify_column(n) != Role.UNKNOWN or bool(parse_wavelength(n)) for n in names)
+def rank_header(cells: Sequence[str]) -> tuple[int, int]:
+    """Count the known names and the distinct words, which a title or a row of units lacks."""
+    words = {cell for cell in cells if re.search(r"\w", cell)}
+    return sum(classify_column(w) != Role.UNKNOWN or bool(parse_wavelength(w)) for w in words), len(
+        words
+    )
 
 
 def parse_nanometres_per_unit(name: str) -> int:

@@ -141,6 +141,8 @@ def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions
 def _arrange_array(array: Array, sequence: PatternSequence, options: ReadOptions) -> Arrangement:
     shape = array.shape
     array = np.atleast_1d(array.squeeze())
+    if sequence.patterns.is_permutation and array.shape[1:] == sequence.patterns.shape:
+        array = array.reshape(len(array), -1).T
     if array.ndim == _MAX_AXIS_COUNT and options.frames:
         return choose_arrangement(list_arrangements(array, sequence), options, shape)
     if array.ndim >= _MAX_AXIS_COUNT or array.size == 0:

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from spyrit_deepem.io.arrays import Array, check_file_size
-from spyrit_deepem.io.scans.column_names import AXIS_ROLES, classify_column, count_known_names
+from spyrit_deepem.io.scans.column_names import AXIS_ROLES, classify_column, rank_header
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 BINARY_ADVICE = "for raw binary samples, specify dtype (--dtype float64)"
@@ -24,6 +24,8 @@ _MAX_LISTED_LABELS = 16
 _MISSING_CELLS = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none"}
 #: A spreadsheet's error values, such as #DIV/0! and #N/A, are cells and not comments.
 _COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
+#: Words, times, dates and symbols. Any other cell with digits is a malformed number, not a name.
+_TEXT = re.compile(r"[^\W\d_]|\d:\d\d|\d[-/.]\d+[-/.]\d|^\D+$")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)")
 _DECIMAL_COMMA_LINE = re.compile(r"(\s*[-+]?\d+(,\d+([eE][-+]?\d+)?)?(?!\S))*\s*")
 #: A fifth of all first decimals are 8 or 9. Counts that reach them half as often also exceed 9.
@@ -149,7 +151,7 @@ def _split_line(line: str, delimiter: str) -> list[str]:
 
 
 def _is_name(cell: str) -> bool:
-    return parse_number(cell) is None and not cell.startswith("#")
+    return parse_number(cell) is None and not cell.startswith("#") and bool(_TEXT.search(cell))
 
 
 def _find_numeric_columns(rows: Sequence[list[str]]) -> list[int]:
@@ -238,10 +240,13 @@ def read_table(path: Path, *, numbered_header: bool = True) -> Table:
         comment_cells = _split_line(previous_line.strip().removeprefix("#"), delimiter)
         headers += [comment_cells] * (len(comment_cells) == width)
     has_names = bool(headers) and all(headers[-1][index] for index in numeric_columns[1:])
+    while headers and not has_names and not any(rows[start]):
+        # A spreadsheet has padded a title and the empty row below it.
+        start += 1
     if numbered_header and not has_names and rows[start + 1 :] and _is_numbered_header(rows[start]):
         headers = [rows[start]]
         start += 1
-    header = max(reversed(headers), key=count_known_names, default=[])
+    header = max(reversed(headers), key=rank_header, default=[])
     rows = [row if any(row) else [""] * width for row in rows[start:]]
     line_numbers = line_numbers[start:]
     for number, row in zip(line_numbers, rows, strict=False):

@@ -272,3 +272,5 @@ def test_raster_scan_has_no_size_limit_and_survives_saving(tmp_path):
 def test_raster_scan_may_be_stored_as_its_image(tmp_path):
     scan = save_and_read_array(tmp_path, CUBE[0], patterns="raster", order=None)
     assert np.array_equal(scan.counts, CUBE[0].ravel())
+    video = save_and_read_array(tmp_path, CUBE, patterns="raster", order=None, frames=True)
+    assert np.array_equal(video.counts, CUBE.reshape(5, -1))

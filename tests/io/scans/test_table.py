@@ -35,6 +35,8 @@ def read_text(directory, content, **options):
         format_rows("{},00 {},00\n"),
         format_rows("{},00\n", COUNTS),
         format_rows("{},00\t", COUNTS),
+        format_rows("{},{}\n", head="Scan of 2 May,\n,\n"),
+        format_rows("{n},{}\n", COUNTS, "index,counts\n-,-\n"),
         format_rows("np.int64({})\n", COUNTS),
         format_rows("{1},{0}\n", head="neg,pos\nV,V\n"),
         format_rows("{},{},3.5,2.5\n", head="pos,neg,pos_std,neg_std\n"),
@@ -183,6 +185,8 @@ def test_blank_row_is_resolved_by_the_count(tmp_path):
         (format_rows("{p},{},{}\n", head="pattern,pos,neg\n").replace("\n1,", "\n99,"), "--order"),
         ("time,index\n1,2\n3,4\n", "named as times or indices.*--columns"),
         (format_rows("{}\n", head="positive\n"), "--layout single"),
+        (format_rows("{};{}\n").replace("\n1", "\n1\xa0"), "is not a plain number"),
+        (format_rows("{}\n", COUNTS, "1.994,3\n"), "line 1: '1.994,3'"),
         ("", "no row of numbers"),
     ],
 )
