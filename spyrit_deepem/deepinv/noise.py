@@ -87,13 +87,13 @@ class NoiseLevels:
             )
         gain = get_noise_parameter(noise_model, "gain", batch_size)
         std = get_noise_parameter(noise_model, "sigma", batch_size)
-        returns_counts = isinstance(noise_model, PoissonNoise) and not noise_model.normalize
+        is_normalized = torch.as_tensor(getattr(noise_model, "normalize", True))
+        scale = gain.masked_fill(is_normalized.to(gain.device, torch.bool), 1)
         # A traced level has no value, so only the class of the noise model is known.
         has_gain, has_std = (
             hasattr(noise_model, name) if torch.compiler.is_exporting() else bool(level.any())
             for name, level in (("gain", gain), ("sigma", std))
         )
-        scale = gain if returns_counts else torch.ones_like(gain)
         return cls(gain, std, scale, has_gain or has_std, has_gain)
 
     def convert_to_image_units(self, y: Tensor) -> Tensor:

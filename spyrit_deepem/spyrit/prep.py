@@ -17,10 +17,6 @@ from spyrit_deepem.spyrit.readings import broadcast_alpha, build_readings, conve
 from spyrit_deepem.utils.reporting import warn_about_faults
 from spyrit_deepem.utils.tensors import RealArray, to_floating_tensor
 
-# These are compared by exact type, because a user's subclass may compute anything.
-_UNSCALED_CLASSES = (prep.Identity, prep.Unsplit, nn.Identity)
-_SCALED_CLASSES = (prep.Rescale, prep.UnsplitRescale)
-_ESTIMATING_CLASSES = (prep.RescaleEstim, prep.UnsplitRescaleEstim)
 _UNSPLITTING_CLASSES = (prep.Unsplit, prep.UnsplitRescale, prep.UnsplitRescaleEstim)
 #: A difference has the dark level and the read noise of both of its readings.
 _READINGS_PER_PAIR = 2
@@ -181,12 +177,14 @@ def interpret_preprocessing(y: Tensor, batch: BatchLayout, preprocessing: nn.Mod
     if isinstance(preprocessing, UnsplitCalibrate):
         return build_readings(y, batch, preprocessing.detector, preprocessing.get_declared_unit(y))
     preprocessing_class = type(preprocessing)
-    if preprocessing_class in _UNSCALED_CLASSES:
+    # A user's subclass may compute anything. That of torch.export keeps the name of the module.
+    is_stock = preprocessing_class.__module__ in (prep.__name__, nn.Identity.__module__)
+    if is_stock and isinstance(preprocessing, prep.Identity | prep.Unsplit | nn.Identity):
         unit = None
-    elif preprocessing_class in _SCALED_CLASSES:
-        unit = broadcast_alpha(cast(RealArray, preprocessing.alpha), y)
-    elif preprocessing_class in _ESTIMATING_CLASSES:
+    elif is_stock and isinstance(preprocessing, prep.RescaleEstim | prep.UnsplitRescaleEstim):
         unit = broadcast_alpha(_estimate_alpha(preprocessing, y, batch), y)
+    elif is_stock and isinstance(preprocessing, prep.Rescale):
+        unit = broadcast_alpha(cast(RealArray, preprocessing.alpha), y)
     elif hasattr(preprocessing, "sigma"):
         values = preprocessing(y)
         variance = preprocessing.sigma(y)  # type: ignore[operator]
@@ -198,7 +196,7 @@ def interpret_preprocessing(y: Tensor, batch: BatchLayout, preprocessing: nn.Mod
             "or a module whose sigma(y) returns the variance"
         )
     layout = batch.operator_layout
-    expects_pairs = layout.is_split or preprocessing_class in _UNSPLITTING_CLASSES
+    expects_pairs = layout.is_split or isinstance(preprocessing, _UNSPLITTING_CLASSES)
     if batch.readings_layout == "pairs" and not expects_pairs:
         raise ValueError(
             f"measurements have shape {tuple(y.shape)}, with two readings per pattern; "

@@ -184,7 +184,6 @@ def test_details_equal_those_of_reconstruct(x, camera, joint):
 
 @pytest.mark.parametrize("is_split", [False, True])
 @pytest.mark.parametrize("noise_model", [GaussianNoise(0.05), dinv.physics.ZeroNoise()])
-@pytest.mark.xfail(reason="calibration does not read is_nonnegative yet")
 def test_signed_images_are_not_corrected(x, is_split, noise_model):
     camera_class = SplitHadamardCamera if is_split else dinv.physics.SinglePixelCamera
     camera = camera_class(256, (1, 32, 32), ordering="xy", noise_model=noise_model)
@@ -210,3 +209,23 @@ def test_each_kind_of_fault_is_reported_once(x, camera, interface):
         calls[interface]()
         calls[interface]()
     assert ["spikes" in str(record.message) for record in records] == [True]
+
+
+class FixedCamera(torch.nn.Module):
+    def __init__(self, camera):
+        super().__init__()
+        self.camera = camera
+        self.model = LinearEM(corrections=False)
+
+    def forward(self, y):
+        return self.model(y, self.camera)
+
+
+def test_exported_model_equals_the_eager_one(x):
+    camera = dinv.physics.SinglePixelCamera(16, (1, 8, 8), noise_model=GaussianNoise(0.05))
+    x = x[..., :8, :8]
+    model = FixedCamera(camera)
+    y = camera(x[2:4])
+    expected = model(y)
+    program = torch.export.export(model, (camera(x[:2]),))
+    assert compute_relative_error(program.module()(y), expected) < 1e-3

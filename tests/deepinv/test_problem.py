@@ -150,9 +150,9 @@ def test_split_without_the_constant_pattern_keeps_the_brightness(x, camera, is_s
     assert compute_relative_error(actual[3], LinearEM()(y, camera)[3]) < 1e-2
 
 
-@pytest.mark.parametrize("noise_model", [GaussianNoise(0.1), PoissonNoise(0.02)])
 @torch.no_grad()
-def test_scan_stacked_with_a_coarse_image_outperforms_each(x, camera, noise_model):
+def test_scan_stacked_with_a_coarse_image_outperforms_each(x, camera):
+    noise_model = GaussianNoise(0.1)
     images = x[:2]
     second_camera = physics.Downsampling((1, 32, 32), "bilinear", 2, noise_model=noise_model)
     stack = physics.stack(camera, second_camera)

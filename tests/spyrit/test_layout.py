@@ -225,7 +225,6 @@ def test_invalid_operators_and_shapes_are_reported(acqu):
 )
 @pytest.mark.parametrize("noise_model", [noise.Gaussian(0.3), torch.nn.Identity()])
 @torch.no_grad()
-@pytest.mark.xfail(reason="calibration does not read is_nonnegative yet")
 def test_signed_images_are_not_corrected(images, kind, noise_model):
     acqu = build_operator(kind, 16)
     acqu.noise_model = noise_model

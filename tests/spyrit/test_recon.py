@@ -170,3 +170,13 @@ def test_settings_that_the_denoiser_would_ignore_are_rejected(acqu, preprocessin
         DeepEMNet(acqu, preprocessing, None, torch.tanh, joint=True)
     with pytest.raises(ValueError, match="uncertainty=True"):
         DeepEMNet(acqu, preprocessing, None, torch.tanh).reconstruct_with_details(acqu(images))
+
+
+def test_exported_network_equals_the_eager_one(preprocessing, images):
+    acqu = meas.HadamSplit2d(16, 63, noise_model=noise.Poisson(10.0))
+    net = DeepEMNet.pretrained(acqu, preprocessing, "linear", corrections=False)
+    net.forward = net.reconstruct
+    acqu.indices[1:] = acqu.indices[1:].roll(1)
+    program = torch.export.export(net, (acqu(images[:2]),))
+    y = acqu(images[2:4])
+    assert compute_relative_error(program.module()(y), net.reconstruct(y)) < 1e-3
