@@ -10,6 +10,7 @@ from torch import Tensor
 from spyrit_deepem.networks.linear import LinearModel
 from spyrit_deepem.networks.model import Model
 from spyrit_deepem.networks.papers import PaperModel
+from spyrit_deepem.networks.pseudo_inverse import PseudoInverseModel
 from spyrit_deepem.networks.stored_names import rename_stored_key
 from spyrit_deepem.networks.universal import UniversalModel
 from spyrit_deepem.utils.files import PathLike
@@ -21,6 +22,8 @@ from spyrit_deepem.utils.safetensors_files import (
 )
 
 SHIPPED_MODELS = ("fast", "best")
+_PARAMETER_FREE_MODELS = {"linear": LinearModel, "pinv": PseudoInverseModel}
+BUILT_IN_MODELS = (*SHIPPED_MODELS, *_PARAMETER_FREE_MODELS)
 WEIGHTS_DIRECTORY = Path(__file__).with_name("weights")
 _MODEL_CLASSES: dict[str, type[Model]] = {
     model_class.kind: model_class for model_class in (LinearModel, UniversalModel, PaperModel)
@@ -136,7 +139,7 @@ def _validate_weights(
 
 
 def load_model(model: PathLike | Model) -> Model:
-    """Load ``"fast"``, ``"best"``, ``"linear"`` or a checkpoint file; a model is returned as is.
+    """Load one of :data:`BUILT_IN_MODELS` or a checkpoint file; a model is returned as is.
 
     Raises:
         TypeError: If ``model`` is of another type.
@@ -149,12 +152,12 @@ def load_model(model: PathLike | Model) -> Model:
             f"model must be a name, a path or a model, got {type(model).__name__}; a pretrained "
             "network takes no covariance or denoiser"
         )
-    if model == "linear":
-        return LinearModel().eval()
+    if model in _PARAMETER_FREE_MODELS:
+        return _PARAMETER_FREE_MODELS[str(model)]().eval()
     if model in SHIPPED_MODELS:
         return Checkpoint.load(WEIGHTS_DIRECTORY / f"{model}.safetensors").model
     if not Path(model).is_file():
-        names = ", ".join(repr(name) for name in (*SHIPPED_MODELS, "linear"))
+        names = ", ".join(map(repr, BUILT_IN_MODELS))
         raise ValueError(
             f"unknown model {str(model)!r}; expected {names} or the path of a checkpoint"
         )

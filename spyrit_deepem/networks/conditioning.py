@@ -37,7 +37,7 @@ _MAX_PROBE_COUNT = 8
 _MIN_PRECISION = 1e-9
 _MIN_DIVISOR = 1e-30
 #: Scales a logarithmic variance to order one over the trained range of light levels.
-_LOG_VARIANCE_SCALE = 0.25
+LOG_VARIANCE_SCALE = 0.25
 #: The weight of the mean in the divisor of the mean condition, which bounds that condition by 2.
 _MEAN_SATURATION = 0.5
 
@@ -70,7 +70,7 @@ class Conditioning(ABC):
         contrast = self._step.contrast * measurements.prior_scale.sqrt()
         relative_variances = variances / self._step.contrast**2
         log_variances = relative_variances.clamp(*_RELATIVE_VARIANCE_RANGE).log_()
-        log_variances.mul_(_LOG_VARIANCE_SCALE)
+        log_variances.mul_(LOG_VARIANCE_SCALE)
         mean_scale = contrast.add(measurements.mean.abs(), alpha=_MEAN_SATURATION)
         relative_mean = measurements.mean / mean_scale
         coverage = self._bands.compute_coverage(gains)

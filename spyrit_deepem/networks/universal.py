@@ -110,10 +110,11 @@ class _EMRun:
             update = self._step(replace(measurements, amplitude=amplitude), image.detach())
             evidence = normalizer.build_inputs(update).to(like)
         condition = normalizer.condition.detach().to(like)
-        relative_error = self._model.uncertainty_head(self._features.detach(), evidence, condition)
+        head = self._model.uncertainty_head
+        relative_error = head(self._features.detach(), evidence, condition)
         field_of_view = self.conditioning.field_of_view
         relative_error = field_of_view.pad_images(relative_error.to(image)).reshape_as(image)
-        std = normalizer.error_std * relative_error
+        std = head.limit_std(relative_error, normalizer.error_std, image.detach())
         return field_of_view.fill_outside(std, self.conditioning.contrast)
 
     def predict_on_grid(self, grid: BinnedGrid, uncertainty: bool) -> Prediction:

@@ -105,6 +105,17 @@ def sample_upscaled_images(
     return random_source.select_images(0.25, images.mul(255).round() / 255, images)
 
 
+def sample_specimens(pool: TilePool, count: int, size: int, random_source: RandomSource) -> Tensor:
+    """Sample specimens with photon noise of their own in each pixel, and a peak of 1."""
+    tiles = _select_tiles(pool, size, random_source)
+    crop_side = _sample_large_crop_side(tiles, random_source)
+    images = tiles.sample_crops(count, crop_side, size, random_source.generator, balanced=True)
+    images = _normalize_peaks(images.abs()) ** random_source.sample_log_uniform(count, 1, 4)
+    images += random_source.sample_log_uniform(count, 0.02, 2)
+    images *= random_source.sample_log_uniform(count, 4, 600)
+    return _normalize_peaks(torch.poisson(images, random_source.generator) + _MIN_PEAK)
+
+
 def sample_noisy_images(
     pool: TilePool, count: int, size: int, random_source: RandomSource
 ) -> Tensor:
@@ -114,18 +125,17 @@ def sample_noisy_images(
     """
     factor = random_source.sample_key(_NOISY_UPSCALING_FACTORS)
     small_side = max(min(size, _MIN_NOISY_SIDE), round(size / factor))
-    tiles = _select_tiles(pool, small_side, random_source)
-    crop_side = _sample_large_crop_side(tiles, random_source)
-    images = tiles.sample_crops(
-        count, crop_side, small_side, random_source.generator, balanced=True
-    )
-    images = _normalize_peaks(images.abs()) ** random_source.sample_log_uniform(count, 1, 4)
-    images += random_source.sample_log_uniform(count, 0.02, 2)
-    images *= random_source.sample_log_uniform(count, 4, 600)
-    images = torch.poisson(images, random_source.generator) + _MIN_PEAK
+    images = sample_specimens(pool, count, small_side, random_source)
     images *= random_source.sample_log_uniform(count, 0.01, 0.2) / images.mean((1, 2), keepdim=True)
     mode = random_source.sample_key({"bilinear": 0.65, "bicubic": 0.35})
     return _upscale_images(images, size, mode)
+
+
+def add_bright_points(images: Tensor, random_source: RandomSource) -> Tensor:
+    """Add about two pixels that outshine each image, as glints and hot spots do."""
+    density = torch.full_like(images, 2 / images[0].numel())
+    brightness = random_source.sample_log_uniform(len(images), 1, 300)
+    return images + brightness * torch.poisson(density, random_source.generator)
 
 
 def _apply_gamma(images: Tensor, random_source: RandomSource) -> Tensor:

@@ -23,7 +23,6 @@ from spyrit_deepem.training.trainer import Trainer
 from spyrit_deepem.training.validation import (
     ModelSelection,
     describe_validation,
-    has_kept_initial_weights,
 )
 from spyrit_deepem.utils.allocator import retain_freed_memory
 from spyrit_deepem.utils.files import PathLike
@@ -192,7 +191,7 @@ class _TrainingRun:
                 progress_bar.set_postfix_str(describe_validation(self._record))
                 if self._record["finished"]:
                     break
-        if is_first_process and has_kept_initial_weights(self._record):
+        if is_first_process and self._record["validation"]["best_steps"] == 0:
             warnings.warn(
                 f"training did not improve the validation score, so {output} has the initial "
                 "weights; use more images or a lower learning_rate",

@@ -1,7 +1,6 @@
 """Sources of training images: those of the image loader, and the generated sets."""
 
-import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from spyrit_deepem import scenes
@@ -31,23 +30,14 @@ def read_source(source: ImageSource) -> Iterator[GreyImage]:
         yield from generate(count, side, seed).numpy()
 
 
-class HashingReader:
-    """Reads sources, and computes a digest of their content."""
-
-    def __init__(self) -> None:
-        self._hash = hashlib.sha256()
-
-    def read_source(self, source: ImageSource) -> Iterator[GreyImage]:
-        """Yield the images of ``source``, and add them to the digest."""
-        is_generated = _is_generated(source)
-        for image in read_source(source):
-            # The round-off of a generated image depends on the CPU, so its name represents it.
-            content = str(source).encode() if is_generated else image.tobytes()
-            self._hash.update(str(image.shape).encode())
-            self._hash.update(content)
-            yield image
-        self._hash.update(b"end of source")
-
-    def get_digest(self) -> str:
-        """Return the SHA-256 digest of all images that have been read."""
-        return self._hash.hexdigest()
+def read_and_hash_source(
+    source: ImageSource, update_hash: Callable[[bytes], None]
+) -> Iterator[GreyImage]:
+    """Yield the images of :func:`read_source`, and pass their content to ``update_hash``."""
+    is_generated = _is_generated(source)
+    for image in read_source(source):
+        update_hash(str(image.shape).encode())
+        # The round-off of a generated image depends on the CPU, so its name represents it.
+        update_hash(str(source).encode() if is_generated else image.tobytes())
+        yield image
+    update_hash(b"end of source")

@@ -71,6 +71,10 @@ _MAX_CPU_CACHE_COUNT = 80
 _MAX_VARIANCE_ERROR = 0.3
 #: Fewer validation images are flipped and scanned repeatedly, up to this number of scans.
 _MIN_VALIDATION_SCANS = 16
+#: The fraction of noisy specimens among the reference images that train an error estimate.
+_SPECIMEN_PROBABILITY = 0.4
+#: Likewise, the fraction with a few very bright pixels.
+_BRIGHT_POINT_PROBABILITY = 0.1
 
 
 class FixedTask:
@@ -168,8 +172,8 @@ class UniversalTask(FixedTask):
         pool: The images.
         patterns: The reference patterns.
         alpha: The ends of the range of α of the reference scans.
-        varies_ratio: Whether the reference batches have every sampling ratio instead, which an
-            error estimate requires to be unbiased at each.
+        trains_uncertainty: Whether the reference batches instead have every sampling ratio, and
+            many noisy specimens. Those change the error of an image more than the image itself.
     """
 
     def __init__(
@@ -177,10 +181,10 @@ class UniversalTask(FixedTask):
         pool: TilePool,
         patterns: HadamardPatterns,
         alpha: Sequence[float],
-        varies_ratio: bool = False,
+        trains_uncertainty: bool = False,
     ) -> None:
         super().__init__(pool, patterns, alpha)
-        self._varies_ratio = varies_ratio
+        self._trains_uncertainty = trains_uncertainty
         cache_limit = _MAX_CPU_CACHE_COUNT if pool.device.type == "cpu" else None
         self._get_cache = lru_cache(cache_limit)(_build_cache)
 
@@ -197,9 +201,13 @@ class UniversalTask(FixedTask):
             random_source.sample_log_uniform(count, *self._alpha_range),
         )
         cache = self._cache
-        if self._varies_ratio:
+        if self._trains_uncertainty:
             ratio = random_source.sample_key(_RATIOS)
             cache = self._get_cache(_HadamardSpec(self._size, "variance", ratio))
+            specimens = augmentation.sample_specimens(self.pool, count, self._size, random_source)
+            images = random_source.select_images(_SPECIMEN_PROBABILITY, specimens, images)
+            glinting = augmentation.add_bright_points(images, random_source)
+            images = random_source.select_images(_BRIGHT_POINT_PROBABILITY, glinting, images)
         batch = simulate_batch(images, alpha[:, 0], cache, random_source)
         return replace(batch, weight=_REFERENCE_WEIGHT)
 

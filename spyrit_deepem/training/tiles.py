@@ -1,5 +1,6 @@
 """Training images as a pool of square 8-bit tiles, from which random crops are sampled."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,11 +10,11 @@ from typing import Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from spyrit_deepem.io.images import ImageSource
-from spyrit_deepem.training.sources import HashingReader
+from spyrit_deepem.training.sources import read_and_hash_source
 from spyrit_deepem.utils.images import GreyImage, crop_and_resize
 
 _MAX_CODE = 255
@@ -123,8 +124,10 @@ class _TileBuffer:
         return torch.tensor(weights, dtype=torch.float64)
 
 
-class TileSet:
+class TileSet(nn.Module):
     """Square tiles of one side, with the probability of sampling each.
+
+    The tiles are buffers, so that after ``to(device)`` training transfers no images.
 
     Args:
         buffer: The tiles.
@@ -135,15 +138,16 @@ class TileSet:
     """
 
     def __init__(self, buffer: _TileBuffer, shares: Sequence[float]) -> None:
+        super().__init__()
         self.side = buffer.side
         codes = torch.frombuffer(buffer.codes, dtype=torch.uint8)
-        self._codes = codes.view(-1, self.side, self.side)
-        self._offsets = torch.tensor(buffer.offsets).view(-1, 1, 1)
-        self._steps = torch.tensor(buffer.steps).view(-1, 1, 1)
+        self._codes = nn.Buffer(codes.view(-1, self.side, self.side))
+        self._offsets = nn.Buffer(torch.tensor(buffer.offsets).view(-1, 1, 1))
+        self._steps = nn.Buffer(torch.tensor(buffer.steps).view(-1, 1, 1))
         balanced_shares = [math.sqrt(share) for share in shares]
         weights = [buffer.compute_weights(shares), buffer.compute_weights(balanced_shares)]
         cumulative = torch.stack(weights).cumsum(1)
-        self._cumulative_probabilities = (cumulative / cumulative[:, -1:]).float()
+        self._cumulative_probabilities = nn.Buffer((cumulative / cumulative[:, -1:]).float())
 
     def __len__(self) -> int:
         return len(self._codes)
@@ -152,14 +156,6 @@ class TileSet:
     def device(self) -> torch.device:
         """The device that holds the tiles."""
         return self._codes.device
-
-    def to(self, device: torch.device) -> Self:
-        """Move the tiles in place, so that training transfers no images."""
-        self._codes = self._codes.to(device)
-        self._offsets = self._offsets.to(device)
-        self._steps = self._steps.to(device)
-        self._cumulative_probabilities = self._cumulative_probabilities.to(device)
-        return self
 
     def sample_crops(
         self,
@@ -221,8 +217,10 @@ class TilePool(TileSet):
             raise ValueError(
                 f"shares must have {len(sources)} values, one per source, got {shares}"
             )
-        reader = HashingReader()
-        first_images = reader.read_source(sources[0]) if sources else iter(())
+        content_hash = hashlib.sha256()
+        first_images = (
+            read_and_hash_source(sources[0], content_hash.update) if sources else iter(())
+        )
         head = list(islice(first_images, _SIZING_IMAGE_COUNT))
         if len(head) < 2:
             raise ValueError(f"the first source must have at least 2 images, got {len(head)}")
@@ -248,9 +246,9 @@ class TilePool(TileSet):
         small_buffer.truncate_first_source(training_count)
         large_buffer.truncate_first_source(training_count)
         for source_index, source in enumerate(sources[1:], start=1):
-            for image in reader.read_source(source):
+            for image in read_and_hash_source(source, content_hash.update):
                 add_image(source_index, image)
-        self.digest = reader.get_digest()
+        self.digest = content_hash.hexdigest()
         if shares is None:
             shares = [len(images) for images in small_buffer.tile_counts]
         super().__init__(small_buffer, shares)
@@ -260,9 +258,3 @@ class TilePool(TileSet):
     def prior_images(self) -> Iterator[GreyImage]:
         """The first source's training images, resized whole, for fitting a prior."""
         return (tile.decode_image() for tile in self._resized_images)
-
-    def to(self, device: torch.device) -> Self:
-        """Move the tiles of both sizes in place."""
-        if self.large_tiles is not None:
-            self.large_tiles.to(device)
-        return super().to(device)

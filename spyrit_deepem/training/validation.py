@@ -69,8 +69,3 @@ def describe_validation(record: JsonObject) -> str:
         f"validation {summary['metric']} {format_score(summary['initial'])} before training and "
         f"{format_score(summary['best'])} after, with the weights of step {summary['best_steps']}"
     )
-
-
-def has_kept_initial_weights(record: JsonObject) -> bool:
-    """Check whether no step of a run improved on its initial weights."""
-    return bool(record[_VALIDATION_KEY]["best_steps"] == 0)
