@@ -63,7 +63,7 @@ class Placement:
         """Convert a pattern to a frame of the display; ``dither`` diffuses it to 0 and 255."""
         frame = np.zeros(self.display_shape, np.uint8)
         picture = Image.fromarray(pattern.repeat(self.zoom, 1).repeat(self.zoom, 0))
-        frame[self.region] = picture.convert("1").convert("L") if dither else picture
+        frame[self.region] = np.asarray(picture.convert("1").convert("L") if dither else picture)
         return frame
 
     def reduce_frame(self, frame: Array) -> Array:

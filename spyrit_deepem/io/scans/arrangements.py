@@ -187,7 +187,8 @@ def _compare_candidates(candidates: Sequence[Arrangement], shape: tuple[int, ...
     margin = DECISIVE_LOG_EVIDENCE / max(reading_counts)
     log_prior = max(_CONVENTION_LOG_PRIOR, 2 * margin)
     scores = np.add(densities, [log_prior * item.convention_count for item in candidates])
-    best_candidates = [candidates[i] for i in np.flatnonzero(scores > scores.max() - margin)]
+    is_close = scores > scores.max() - margin
+    best_candidates = [candidates[i] for i in np.flatnonzero(is_close).tolist()]
     # Unless they evidently are channels, two columns are pairs.
     best_candidates = [item for item in best_candidates if item.is_grouped] or best_candidates
     if len(best_candidates) == 1:

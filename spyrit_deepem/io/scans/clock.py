@@ -107,7 +107,7 @@ def _fit_line(amplitudes: Array, period: float, block_length: int) -> tuple[floa
     times = (np.arange(len(amplitudes)) + 0.5) * block_length
 
     def compute_amplitude(rate_error: float) -> complex:
-        return amplitudes @ np.exp(-2j * np.pi * rate_error * times)
+        return complex(amplitudes @ np.exp(-2j * np.pi * rate_error * times))
 
     length = fft.next_fast_len(4 * len(amplitudes))
     resolution = 1 / (length * block_length)

@@ -107,8 +107,8 @@ class Table:
         try:
             return cells.astype(np.float64)
         except ValueError:
-            numbers = np.frompyfunc(parse_number, 1, 1)(cells)
-        for row, column in np.argwhere(np.equal(numbers, None)):
+            numbers = np.vectorize(parse_number, [object])(cells)
+        for row, column in np.argwhere(np.equal(numbers, np.array(None))):
             excerpt = reprlib.repr(cells[row, column])
             raise ValueError(f"line {self.line_numbers[row]}: {excerpt} is not a plain number")
         return numbers.astype(np.float64)

@@ -26,6 +26,8 @@ _MAX_FITTED_WINDOW_COUNT = 2**17
 _MAX_TESTED_READING_COUNT = 1024
 #: The leading counts that are checked for oversampling.
 _MAX_CHECKED_SAMPLE_COUNT = 2**22
+#: The growth of the mean difference with the lag, above which counts may be a trace.
+_MIN_LAG_RATIO = 1.02
 #: The neighbouring readings whose variation classifies a pattern as weak.
 _NEIGHBOUR_COUNT = 16
 #: The diagonal loading of the noise covariance, in standard errors.
@@ -247,18 +249,20 @@ def integrate_trace(samples: Array, period: float | str, sequence: PatternSequen
 
 def reject_oversampling(counts: Array, sequence: PatternSequence) -> None:
     """Raise ``ValueError`` if ``(..., R·T)`` counts show their patterns only once integrated."""
-    first_pass = counts[..., : sequence.pass_length]
-    if counts.ndim > 1 or has_constant_pattern(first_pass, sequence.patterns, sequence.layout):
+    patterns, samples = sequence.patterns, counts[..., :_MAX_CHECKED_SAMPLE_COUNT]
+    if counts.ndim > 1 or patterns.dc_index is None or np.isnan(counts[0]):
         return
-    samples = counts[:_MAX_CHECKED_SAMPLE_COUNT].astype(np.float32)
+    if has_constant_pattern(counts[: sequence.pass_length], patterns, sequence.layout):
+        return
     # Adjacent samples of a trace are more alike than distant ones; adjacent readings are not.
+    samples = samples.astype(np.float32)
     lags = (1, max(2, sequence.group_size))
-    near, far = (np.nansum((samples[lag:] - samples[:-lag]) ** 2) for lag in lags)
-    if sequence.patterns.dc_index is None or far <= near:
+    near, far = (np.nansum(np.abs(samples[lag:] - samples[:-lag])) for lag in lags)
+    if far <= _MIN_LAG_RATIO * near:
         return
     is_trace, _, period = _choose_period(samples, sequence)
     if is_trace:
         raise ValueError(
             f"the counts are a trace with about {period:.4g} samples per pattern; specify "
-            "samples_per_pattern (--samples-per-pattern) as that number or 'auto'"
+            "samples_per_pattern (--samples-per-pattern) as that number or 'auto', or else as 1"
         )

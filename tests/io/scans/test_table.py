@@ -185,7 +185,7 @@ def test_blank_row_is_resolved_by_the_count(tmp_path):
         (format_rows("{p},{},{}\n", head="pattern,pos,neg\n").replace("\n1,", "\n99,"), "--order"),
         ("time,index\n1,2\n3,4\n", "named as times or indices.*--columns"),
         (format_rows("{}\n", head="positive\n"), "--layout single"),
-        (format_rows("{};{}\n").replace("\n1", "\n1\xa0"), "is not a plain number"),
+        (format_rows("{:,};{:,}\n").replace(",", "\xa0"), "is not a plain number"),
         (format_rows("{}\n", COUNTS, "1.994,3\n"), "line 1: '1.994,3'"),
         ("", "no row of numbers"),
     ],

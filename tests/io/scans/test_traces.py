@@ -126,3 +126,9 @@ def test_lines_of_many_repeats_are_not_taken_for_the_clock(tmp_path):
     trace = simulate_trace(np.tile(READINGS[:128], 80), 10.37, 40, noise=1)
     scan = read_trace(tmp_path, trace, samples_per_pattern=10.37, count=64)
     assert np.allclose(scan.passes, [READINGS[:128]] * 80, atol=10)
+
+
+@pytest.mark.parametrize("first_readings", [[], [np.nan], [READINGS.mean()]])
+def test_scan_without_its_constant_pattern_is_not_a_trace(tmp_path, first_readings):
+    counts = np.r_[first_readings, READINGS[1:], READINGS[-1:]][:512]
+    assert np.array_equal(read_trace(tmp_path, counts).counts, counts, equal_nan=True)
