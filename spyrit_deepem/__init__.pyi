@@ -20,6 +20,8 @@ from .operators.matrix import MatrixPatterns as MatrixPatterns
 from .planning import ScanPlan as ScanPlan
 from .planning import plan_scan as plan_scan
 from .quantification.regions import RegionMeans as RegionMeans
+from .realtime.export import export_onnx as export_onnx
+from .realtime.runtime import OnnxReconstructor as OnnxReconstructor
 from .reconstruction import reconstruct as reconstruct
 from .result import Result as Result
 from .solvers.conjugate_gradients import ConvergenceError as ConvergenceError

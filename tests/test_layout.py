@@ -16,6 +16,7 @@ LAYERS = [
     "training",
     "spyrit",
     "deepinv",
+    "realtime",
     "planning",
     "reconstruction",
     "result",

@@ -11,6 +11,7 @@ from spyrit_deepem.cli import (
     benchmark,
     calibrate,
     demo,
+    export,
     fit_prior,
     patterns,
     plan,
@@ -26,7 +27,18 @@ from spyrit_deepem.cli.messages import (
     report_warning,
 )
 
-_COMMANDS = (demo, reconstruct, plan, patterns, simulate, calibrate, fit_prior, train, benchmark)
+_COMMANDS = (
+    demo,
+    reconstruct,
+    plan,
+    patterns,
+    simulate,
+    calibrate,
+    fit_prior,
+    train,
+    export,
+    benchmark,
+)
 
 
 class _HelpFormatter(argparse.RawDescriptionHelpFormatter):
