@@ -88,7 +88,7 @@ def camera_from_spyrit(acqu: meas.HadamSplit2d, channels: int = 1) -> SplitHadam
     """
     if not isinstance(acqu, meas.HadamSplit2d):
         raise TypeError(f"acqu must be a HadamSplit2d, got {type(acqu).__name__}")
-    image_shape = (channels, *acqu.meas_shape)
+    image_shape = (channels, acqu.meas_shape[0], acqu.meas_shape[1])
     noise_model = _convert_noise_to_deepinv(acqu.noise_model)
     return SplitHadamardCamera(acqu.M, image_shape, acqu.indices.cpu(), noise_model, acqu.device)
 
