@@ -17,6 +17,7 @@ from spyrit_deepem.io.scans.column_names import (
 from spyrit_deepem.io.scans.constant_pattern import compute_contrast, has_constant_pattern
 from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 from spyrit_deepem.io.scans.table import Table
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 LOG_OPTIONS = ("pattern_column", "polarity_column", "channel_column", "monitor_column")
 _ADVICE = "select the readings with columns (--columns)"
@@ -30,15 +31,15 @@ _MAX_MEDIAN_DIFFERENCE = 0.25
 
 def _check_pattern_indices(table: Table, column: int, sequence: PatternSequence) -> None:
     """Check that a column of indices is a counter, or agrees with the specified order."""
-    walsh = sequence.patterns.walsh_basis
     # Both readings of a pair may have their own row, and a repeat lists the patterns again.
     values = table.parse_columns([column])
     indices = np.array(list(dict.fromkeys(values[np.isfinite(values)].tolist())))
     if (np.diff(indices) > 0).all():
         return
-    expected = np.empty(0) if walsh is None else walsh.indices.numpy()[: len(indices)]
+    patterns = sequence.patterns
+    expected = patterns.indices.numpy() if isinstance(patterns, HadamardPatterns) else np.empty(0)
     # The file's indices may count from 1.
-    if len(expected) < len(indices) or np.ptp(indices - expected) != 0:
+    if len(expected) < len(indices) or np.ptp(indices - expected[: len(indices)]) != 0:
         raise ValueError(
             f"column {table.names[column]!r} does not match the order (--order) of "
             f"{sequence.patterns!r}; pass it as pattern_column (--pattern-column), or {_ADVICE}"

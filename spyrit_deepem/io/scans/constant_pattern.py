@@ -17,6 +17,7 @@ from spyrit_deepem.acquisition.layouts import (
 )
 from spyrit_deepem.io.arrays import Array
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 #: Fewer measurements give no reliable median, and their largest is often the first by chance.
 MIN_MEASUREMENT_COUNT = 8
@@ -144,8 +145,9 @@ def find_repeat_length(counts: Array, patterns: Patterns, layout: str) -> int | 
     if dc_index is None or not _is_dc_measurement_distinct(values, patterns):
         return None
     fractions = values / values[dc_index]
-    basis = patterns.walsh_basis
-    sequencies = None if basis is None else np.add(*map(np.asarray, basis.get_sequencies()))
+    sequencies = None
+    if isinstance(patterns, HadamardPatterns):
+        sequencies = torch.stack(patterns.get_sequencies()).sum(0).numpy()
     lengths = np.flatnonzero(fractions[dc_index:] >= _RECURRENCE_FRACTION)
     min_length = max(MIN_MEASUREMENT_COUNT, dc_index + 1)
     for length in lengths[(lengths >= min_length) & (lengths <= len(values) - min_length)].tolist():

@@ -23,11 +23,11 @@ def _serialize_patterns(patterns: Patterns) -> dict[str, ArrayLike]:
     if patterns.line_patterns is not None:
         return _serialize_patterns(patterns.line_patterns) | {"line_count": patterns.shape[0]}
     arrays: dict[str, ArrayLike] = {"shape": patterns.shape}
-    if patterns.walsh_basis is not None:
-        arrays["indices"] = patterns.walsh_basis.indices.numpy()
-    elif patterns.fourier_basis is not None:
-        arrays["frequencies"] = patterns.fourier_basis.frequencies.numpy()
-        arrays["phase_count"] = patterns.fourier_basis.phase_count
+    if isinstance(patterns, HadamardPatterns):
+        arrays["indices"] = patterns.indices.numpy()
+    elif isinstance(patterns, FourierPatterns):
+        arrays["frequencies"] = patterns.frequencies.numpy()
+        arrays["phase_count"] = patterns.phase_count
     elif isinstance(patterns, RasterPatterns):
         arrays["pixel_indices"] = patterns.indices.numpy()
     else:

@@ -28,6 +28,8 @@ from spyrit_deepem.io.scans.options import (
 from spyrit_deepem.io.scans.table import BINARY_ADVICE, TABLE_SUFFIXES, read_table
 from spyrit_deepem.io.scans.variables import select_counts
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.fourier import FourierPatterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.sizes import parse_size
 from spyrit_deepem.utils.files import PathLike
 from spyrit_deepem.utils.tensors import check_array_size
@@ -38,21 +40,17 @@ _RAW_OPTIONS = ("columns", *LOG_OPTIONS, "variable", "samples_per_pattern")
 
 def _complete_pattern_options(options: ReadOptions, patterns: Patterns) -> ReadOptions:
     """Fill in from a file's own patterns whatever the user has not specified."""
-    walsh = patterns.walsh_basis
-    fourier = patterns.fourier_basis
-    if walsh is not None and options.basis_name == "hadamard":
-        order = walsh.indices if options.order is None else options.order
-        count = options.count or walsh.count
-        return replace(options, size=walsh.shape, order=order, count=count)
-    if fourier is not None and (options.patterns is None or options.basis_name == "fourier"):
-        frequencies = fourier.frequencies if options.order is None else options.order
+    if isinstance(patterns, HadamardPatterns) and options.basis_name == "hadamard":
+        order = patterns.indices if options.order is None else options.order
         return replace(
-            options,
-            patterns="fourier",
-            size=fourier.shape,
-            order=frequencies,
-            phase_count=options.phase_count or fourier.phase_count,
+            options, size=patterns.shape, order=order, count=options.count or patterns.count
         )
+    if isinstance(patterns, FourierPatterns) and (
+        options.patterns is None or options.basis_name == "fourier"
+    ):
+        order = patterns.frequencies if options.order is None else options.order
+        options = replace(options, patterns="fourier", size=patterns.shape, order=order)
+        return replace(options, phase_count=options.phase_count or patterns.phase_count)
     return options if options.patterns is not None else replace(options, patterns=patterns)
 
 

@@ -26,6 +26,8 @@ _MAX_FITTED_WINDOW_COUNT = 2**17
 _MAX_TESTED_READING_COUNT = 1024
 #: The leading counts that are checked for oversampling.
 _MAX_CHECKED_SAMPLE_COUNT = 2**22
+#: A multiple of the usual group sizes, at which a noisy trace shows its steps.
+_LONG_LAG = 12
 #: The growth of the mean difference with the lag, above which counts may be a trace.
 _MIN_LAG_RATIO = 1.02
 #: The neighbouring readings whose variation classifies a pattern as weak.
@@ -256,9 +258,9 @@ def reject_oversampling(counts: Array, sequence: PatternSequence) -> None:
         return
     # Adjacent samples of a trace are more alike than distant ones; adjacent readings are not.
     samples = samples.astype(np.float32)
-    lags = (1, max(2, sequence.group_size))
-    near, far = (np.nansum(np.abs(samples[lag:] - samples[:-lag])) for lag in lags)
-    if far <= _MIN_LAG_RATIO * near:
+    lags = (1, max(2, sequence.group_size), _LONG_LAG)
+    near, *far = (np.nansum(np.abs(samples[lag:] - samples[:-lag])) for lag in lags)
+    if max(far) <= _MIN_LAG_RATIO * near:
         return
     is_trace, _, period = _choose_period(samples, sequence)
     if is_trace:
