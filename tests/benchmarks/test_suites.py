@@ -80,7 +80,9 @@ def test_cube_gains_from_joint_reconstruction(tmp_path, device):
     assert float(calibration_table[0]["self-calibrated"]) == pytest.approx(expected, abs=0.5)
 
 
-def test_speed_times_each_task_and_scores_the_peers(tmp_path, device):
+def test_speed_times_each_task_and_scores_the_peers(tmp_path, device, monkeypatch):
+    # An export takes ten seconds, so this is an installation without the onnx extra.
+    monkeypatch.setattr("spyrit_deepem.benchmarks.suites.speed_ups.find_spec", lambda name: None)
     np.savez(tmp_path / "scene.npz", cube=em.scenes.spectral_cube(5, 16)[0])
     np.savez(tmp_path / "other.npz", images=np.ones((2, 16, 16)))
 

@@ -1,8 +1,11 @@
 """Our run time beside SPyRiT's, measured in the same process."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ import torch
 from spyrit.core import nnet, recon
 from torch import Tensor
 
+from spyrit_deepem import OnnxReconstructor, export_onnx
 from spyrit_deepem.benchmarks import workloads
 from spyrit_deepem.benchmarks.case import MAX_PEER_SIZE, Case
 from spyrit_deepem.benchmarks.config import QUICK_SIZE, REFERENCE_SIZE, BenchmarkConfig
@@ -72,6 +76,13 @@ def _prepare_construction(case: Case, is_peer: bool = False) -> Job:
     return reconstruct_first_image, case.simulate_counts()
 
 
+def _prepare_onnx(case: Case) -> Job:
+    with tempfile.TemporaryDirectory() as directory:
+        export_onnx(case.patterns, Path(directory, "model.onnx"), model=case.model)
+        reconstructor = OnnxReconstructor(Path(directory, "model.onnx"))
+    return lambda counts: reconstructor(counts.numpy()), case.simulate_counts()[:, 0].cpu()
+
+
 def _load_cubes(config: BenchmarkConfig, size: int) -> Iterator[tuple[str, Tensor | None]]:
     """Yield a generated cube, and the array ``cube`` of each file in the data directory."""
     yield "generated", None
@@ -111,6 +122,8 @@ def _pair_networks(config: BenchmarkConfig, size: int) -> Iterator[tuple[Task, T
         batch_case = replace(batch_peer.case, model=model)
         yield Task(f'"{model}", batches', _prepare_model, batch_case), batch_peer
         yield Task(f'"{model}", one image', _prepare_model, case), single_peer
+        if find_spec("onnxruntime") and find_spec("onnxscript"):
+            yield Task(f'"{model}", one image, OnnxReconstructor', _prepare_onnx, case), single_peer
         for name, cube in _load_cubes(config, size):
             cube_case = Case(size, (SPAS_CHANNEL_COUNT,), model, scene=cube)
             label = f'"{model}", cube of {SPAS_CHANNEL_COUNT:,} channels ({name})'
@@ -120,7 +133,7 @@ def _pair_networks(config: BenchmarkConfig, size: int) -> Iterator[tuple[Task, T
 
 
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
-    """Measure the speed-ups at each size.
+    """Measure the speed-ups at each size. The ONNX rows require the ``onnx`` extra.
 
     Raises:
         ValueError: If a size exceeds what SPyRiT's networks can allocate.
