@@ -16,10 +16,10 @@ def simulate_measurements(images, operator, alpha):
 
 
 def build_random_model(**config):
-    """Build a small model whose networks and equaliser change their input."""
+    """Build a small model whose networks and equalizer change their input."""
     model = UniversalModel([4, 6], [1, 1], [1], **config).eval()
     for network in model.networks:
         torch.nn.init.normal_(network.head.weight, std=0.3)
-    if model.equaliser is not None:
-        torch.nn.init.normal_(model.equaliser.head.weight, std=0.2)
+    if model.equalizer is not None:
+        torch.nn.init.normal_(model.equalizer.head.weight, std=0.2)
     return model

@@ -1,4 +1,4 @@
-"""Statistics of a reconstruction in pairs of octaves: the input of the equaliser."""
+"""Statistics of a reconstruction in pairs of octaves: the input of the equalizer."""
 
 from functools import lru_cache
 
@@ -53,7 +53,7 @@ class BandStatistics:
         image: The output of the networks.
 
     Attributes:
-        features: ``(B, FEATURE_COUNT, 7, 7)``: the input of the equaliser.
+        features: ``(B, FEATURE_COUNT, 7, 7)``: the input of the equalizer.
         correction_range: ``(B, 7, 7)``: the largest multiple of the linear correction to add.
     """
 

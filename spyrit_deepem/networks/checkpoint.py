@@ -34,6 +34,8 @@ _TRAINING_PREFIX = "training/"
 _MAX_DEPTH = 32
 #: Configuration entries of format version 5, with the only values that were released.
 _VERSION_5_CONSTANTS = {"design": 4, "mirrors": 1}
+#: The current names of configuration entries of format versions 5 and 6.
+_RENAMED_CONFIG_KEYS = {"equalised": "equalized"}
 #: The exceptions that a model's constructor raises for an arbitrary JSON configuration.
 _CONFIG_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
@@ -112,7 +114,8 @@ def _migrate_config(config: JsonObject) -> JsonObject:
     for name, expected in _VERSION_5_CONSTANTS.items():
         if config.get(name, expected) != expected:
             raise ValueError(f"unsupported {name}={config[name]!r}; expected {expected}")
-    return {name: value for name, value in config.items() if name not in _VERSION_5_CONSTANTS}
+    names = config.keys() - _VERSION_5_CONSTANTS.keys()
+    return {_RENAMED_CONFIG_KEYS.get(name, name): config[name] for name in names}
 
 
 def _validate_weights(

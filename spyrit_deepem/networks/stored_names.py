@@ -4,7 +4,7 @@ import re
 
 from torch import Tensor, nn
 
-#: The current name of each renamed module or parameter, by its name in release 0.6.0.
+#: The current name of each renamed module or parameter, by its name in an earlier release.
 RENAMED_COMPONENTS = {
     "log_doubt": "log_prior_scale",
     "spread": "uncertainty_head",
@@ -19,6 +19,7 @@ RENAMED_COMPONENTS = {
     "enter": "stem",
     "first": "first_step",
     "later": "later_step",
+    "equaliser": "equalizer",
 }
 #: A component of a name. Optimiser state follows a parameter's name after a slash.
 _COMPONENT = re.compile(r"[^./]+")

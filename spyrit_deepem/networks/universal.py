@@ -17,7 +17,7 @@ from spyrit_deepem.networks.binning import (
     select_grid_levels,
 )
 from spyrit_deepem.networks.conditioning import Conditioning, build_conditioning
-from spyrit_deepem.networks.equaliser import Equaliser
+from spyrit_deepem.networks.equalizer import Equalizer
 from spyrit_deepem.networks.model import Model, Prediction
 from spyrit_deepem.networks.normalizer import (
     CONDITION_COUNT,
@@ -41,7 +41,7 @@ FAST_CONFIG: JsonObject = {
     "widths": [24, 48, 64],
     "down": [1, 2, 3],
     "up": [1, 2],
-    "equalised": True,
+    "equalized": True,
     "binned": True,
 }
 BEST_CONFIG: JsonObject = FAST_CONFIG | {
@@ -145,7 +145,7 @@ class UniversalModel(Model):
         down: The number of encoder blocks at each of those scales.
         up: The number of decoder blocks at each scale except the coarsest.
         iterations: K, the number of data steps and of networks.
-        equalised: Whether an :class:`Equaliser` follows the last network.
+        equalized: Whether an :class:`Equalizer` follows the last network.
         binned: Whether a large Hadamard scan without fine detail is denoised on a coarser grid.
 
     Attributes:
@@ -162,7 +162,7 @@ class UniversalModel(Model):
         down: Sequence[int],
         up: Sequence[int],
         iterations: int = 1,
-        equalised: bool = False,
+        equalized: bool = False,
         binned: bool = False,
     ) -> None:
         super().__init__()
@@ -171,7 +171,7 @@ class UniversalModel(Model):
             "down": list(down),
             "up": list(up),
             "iterations": iterations,
-            "equalised": equalised,
+            "equalized": equalized,
             "binned": binned,
         }
         self.networks = nn.ModuleList()
@@ -185,7 +185,7 @@ class UniversalModel(Model):
         self.uncertainty_head = UncertaintyHead(widths[0])
         initial_log_scales = torch.full((iterations - 1,), math.log(_INITIAL_PRIOR_SCALE))
         self.log_prior_scale = nn.Parameter(initial_log_scales)
-        self.equaliser = Equaliser() if equalised else None
+        self.equalizer = Equalizer() if equalized else None
         self.register_buffer("detail_limit", torch.tensor(DETAIL_LIMIT) if binned else None)
         self.register_load_state_dict_pre_hook(UniversalModel.migrate_state)
 
@@ -206,9 +206,9 @@ class UniversalModel(Model):
             prediction = run.predict(uncertainty)
         else:
             prediction = run.predict_on_grid(grid, uncertainty)
-        if self.equaliser is None:
+        if self.equalizer is None:
             return prediction
-        image = self.equaliser(run.conditioning, run.first_update, prediction.image)
+        image = self.equalizer(run.conditioning, run.first_update, prediction.image)
         return replace(prediction, iterates=[*prediction.iterates[:-1], image])
 
     @override

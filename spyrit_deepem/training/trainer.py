@@ -20,8 +20,8 @@ from spyrit_deepem.training.soap import Soap
 
 #: Adam moves every entry by the learning rate, which is too much for a million small weights.
 _COMPLETION_RATE_FACTOR = 0.01
-#: Only the few large images reach the equaliser, so its gradient is sparse and noisy.
-_EQUALISER_RATE_FACTOR = 0.1
+#: Only the few large images reach the equalizer, so its gradient is sparse and noisy.
+_EQUALIZER_RATE_FACTOR = 0.1
 #: Adam's decay rates: those of SOAP, and the defaults that the papers use.
 _BETAS_WITH_SOAP = (0.9, 0.98)
 _PAPER_BETAS = (0.9, 0.999)
@@ -54,11 +54,11 @@ def build_optimizers(model: Model, schedule: Schedule) -> list[Optimizer]:
     completions = [
         step.completion for step in model.modules() if isinstance(step, LearnedDiagonalStep)
     ]
-    equaliser = []
-    if isinstance(model, UniversalModel) and model.equaliser is not None:
-        equaliser = list(model.equaliser.parameters())
+    equalizer = []
+    if isinstance(model, UniversalModel) and model.equalizer is not None:
+        equalizer = list(model.equalizer.parameters())
     # Tensors are hashed by identity.
-    slow_parameters = {*completions, *equaliser}
+    slow_parameters = {*completions, *equalizer}
     adam_parameters = []
     soap_parameters = []
     for parameter in model.parameters():
@@ -72,8 +72,8 @@ def build_optimizers(model: Model, schedule: Schedule) -> list[Optimizer]:
         [
             {"params": adam_parameters, "rate_factor": 1},
             {"params": completions, "rate_factor": _COMPLETION_RATE_FACTOR},
-            # Weight decay would erase the equaliser in a run without large images.
-            {"params": equaliser, "rate_factor": _EQUALISER_RATE_FACTOR, "weight_decay": 0},
+            # Weight decay would erase the equalizer in a run without large images.
+            {"params": equalizer, "rate_factor": _EQUALIZER_RATE_FACTOR, "weight_decay": 0},
         ],
         betas=_BETAS_WITH_SOAP if schedule.uses_soap else _PAPER_BETAS,
         weight_decay=schedule.weight_decay,

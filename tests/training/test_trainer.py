@@ -91,9 +91,9 @@ def test_only_the_completion_matrix_has_the_lowest_rate():
 
 
 @pytest.mark.parametrize(("side", "is_trained"), [(32, False), (256, True)])
-def test_the_equaliser_trains_with_the_networks_on_large_images_only(side, is_trained):
-    model = build_tiny_model(head_std=0.1, equalised=True)
-    initial = flatten_weights(model.equaliser)
+def test_the_equalizer_trains_with_the_networks_on_large_images_only(side, is_trained):
+    model = build_tiny_model(head_std=0.1, equalized=True)
+    initial = flatten_weights(model.equalizer)
     batch = build_batch(em.samples.photographs(1, side), em.HadamardPatterns(side, order="raster"))
     Trainer(model, SCHEDULES["linear"], CPU).run_step([batch], 0, 0.5)
-    assert torch.equal(flatten_weights(model.equaliser), initial) != is_trained
+    assert torch.equal(flatten_weights(model.equalizer), initial) != is_trained

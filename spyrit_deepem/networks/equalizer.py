@@ -2,7 +2,7 @@
 
 A network has a small receptive field, so it cannot distinguish the fine texture of a large scene
 from noise, and removes signal that the linear step keeps. The spectrum of the whole scan can. For
-each pair of octaves, the equaliser rescales the networks' change and adds a multiple of the linear
+each pair of octaves, the equalizer rescales the networks' change and adds a multiple of the linear
 correction.
 """
 
@@ -25,7 +25,7 @@ _DEPTH = 3
 _MAX_LOG_FACTOR = 2.5
 
 
-class Equaliser(nn.Module):
+class Equalizer(nn.Module):
     """A small CNN on the 7×7 grid of bands. An untrained one changes nothing."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Equaliser(nn.Module):
         return log_factors.expm1(), correction_logits.tanh() * statistics.correction_range
 
     def forward(self, conditioning: Conditioning, first_update: Update, image: Tensor) -> Tensor:
-        """Equalise the networks' ``image`` if it is a large Hadamard scan, else return it.
+        """Equalize the networks' ``image`` if it is a large Hadamard scan, else return it.
 
         Args:
             conditioning: The scales of the batch.
