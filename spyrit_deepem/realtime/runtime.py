@@ -40,7 +40,7 @@ class OnnxReconstructor:
 
     def __init__(self, path: PathLike) -> None:
         check_onnx_modules("onnxruntime")
-        import onnxruntime
+        import onnxruntime  # type: ignore[import-untyped]
 
         content = Path(path).read_bytes()
         options = onnxruntime.SessionOptions()
