@@ -14,6 +14,7 @@ from torch.nn.functional import avg_pool1d
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.covariance import Whitener
 from spyrit_deepem.calibration.model.terms import TERMS, Baseline
 from spyrit_deepem.calibration.output import Calibration
 from spyrit_deepem.calibration.readings import Readings
@@ -56,13 +57,15 @@ def average_channels(counts: Tensor, summary: Summary, geometry: ScanGeometry, c
     weights = (weights / weights.sum(1, keepdim=True)).nan_to_num(1 / channel_count)
     if light.isnan().any():
         cubes = cubes.where(weights[..., None] > 0, 0)
-    return (weights[:, None] @ cubes)[:, 0], light
+    dim_weights = (light / light.nanmean(1, keepdim=True) + _UNLIT_FRACTION).pow(-2).nan_to_num()
+    weights = torch.stack([weights, (dim_weights / dim_weights.sum(1, keepdim=True)).nan_to_num(1 / channel_count)], 1)
+    return weights @ cubes, light
 
 
 def _estimate_offset(counts: Array, light: Array, geometry: ScanGeometry) -> Array | None:
     """Fit the drift of the offset to the channels' extrapolation to no light, if that is reliable."""
     is_complete = np.isfinite(light)
-    if not geometry.has_sums or is_complete.sum() < _MIN_CHANNEL_COUNT or not light[is_complete].std():
+    if is_complete.sum() < _MIN_CHANNEL_COUNT or not light[is_complete].std():
         return None
     relative_light = light[is_complete] / light[is_complete].mean()
     # A channel may bleach on its own, so its error grows with its light.
@@ -70,9 +73,9 @@ def _estimate_offset(counts: Array, light: Array, geometry: ScanGeometry) -> Arr
     weights = np.linalg.pinv(np.c_[precision, precision * relative_light])[0] * precision
     if np.abs(weights).sum() > _MAX_TOTAL_WEIGHT:
         return None
-    unlit = ScanRepair(weights @ counts[is_complete], geometry, None, False, True, excluded_kinds={"flicker", *(term.kind for term in TERMS)})
+    unlit = ScanRepair(weights @ counts[is_complete], geometry, None, False, True, excluded_kinds={*(term.kind for term in TERMS)})
     unlit.run()
-    return unlit.fit.modulation.trend
+    return unlit.fit.modulation.trend + unlit.fit.modulation.flicker
 
 
 def _estimate_baselines(readings: Array, reference: ScanRepair, default_dark: Array) -> Baseline:
@@ -97,12 +100,15 @@ def _restore_channel_outliers(corrected: Array, baseline: Baseline, reference: S
     brighter = np.argsort(-np.abs(ratio[:, 0]))[: (len(ratio) + 1) // 2]
     voters = brighter[:: 1 + len(brighter) // _VOTER_COUNT]
     scaled = np.nan_to_num((corrected[voters] - baseline.dark[voters]) / ratio[voters]) + fit.baseline.dark
-    errors = fit.whitener.apply((scaled - fit.corrected) * np.isfinite(corrected[voters]))
-    own_error = fit.whitener.apply(fit.residual)
-    is_private = fit.noise.is_outlier & (np.median(errors * own_error, 0) < -own_error**2 / 2)
-    is_private = geometry.to_sequence(geometry.to_groups(is_private).any(0, keepdims=True))
-    fit.noise.variance = np.where(is_private, fit.noise.scatter * fit.relative_variance, fit.noise.variance)
-    fit.noise.is_outlier &= ~is_private
+    whitener = Whitener(geometry, fit.relative_variance) if geometry.has_redundancy else fit.whitener
+    errors = whitener.apply((scaled - fit.corrected) * np.isfinite(corrected[voters]))
+    own_error = whitener.apply(fit.residual)
+    agreement = geometry.to_groups(np.median(errors * own_error, 0) + own_error**2 / 2).sum(0, keepdims=True)
+    is_private = geometry.to_sequence(agreement < 0) & ~fit.is_ordinary & ~fit.noise.is_burst & ~geometry.is_dc_reading
+    noise = fit.noise
+    noise.variance = np.where(is_private, noise.scatter * fit.relative_variance, noise.variance)
+    noise.common_variance[geometry.to_groups(is_private)[0]] = np.median(noise.common_variance)
+    noise.is_outlier &= ~is_private
 
 
 def _remove_sum_profile(summary: Summary, reference: ScanRepair) -> Summary:
@@ -199,7 +205,7 @@ def repair_cube(readings: Readings, mean_counts: Tensor, light: Tensor, geometry
     is_present = np.isfinite(counts)
     corrected = fit.correct(np.where(is_present, counts, baseline.dark + baseline.light), baseline)
     corrected[~is_present] = np.nan
-    if fit.noise.is_outlier.any():
+    if not fit.is_ordinary.all():
         _restore_channel_outliers(corrected, baseline, reference)
     summary = summarize_fit(fit, corrected, torch.float64)
     is_ideal = reference.summary.is_ideal

@@ -8,10 +8,11 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from spyrit_deepem.acquisition.layouts import demodulate_readings
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry, get_geometry
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
+from spyrit_deepem.calibration.summary import summarize_counts
 from spyrit_deepem.calibration.variance_grid import VarianceGrid
 from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
@@ -69,24 +70,28 @@ def _compute_range(counts: Tensor) -> Tensor:
     return deviations.amax(1, keepdim=True).clamp_min(_RELATIVE_ROUND_OFF**4)
 
 
+def remove_flat_values(
+    values: Tensor, is_present: Tensor, geometry: ScanGeometry
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fit an image mean, and for a stack a dark level, to ``(C, M)`` values by least squares.
+
+    Returns:
+        The residual, the part of a dark level of 1 that no mean explains, and its coefficient.
+    """
+    is_present = is_present.expand_as(values)
+    flat = normalize(geometry.patterns.get_flat_response(values).detach() * is_present, dim=1)
+    residual = values - flat * (flat * values).sum(1, keepdim=True)
+    column = (1 - flat * flat.sum(1, keepdim=True)) * is_present * geometry.is_stack
+    energy = column.square().sum(1, keepdim=True) + _RELATIVE_ROUND_OFF * values.shape[1] / 100
+    dark = (column * residual).sum(1, keepdim=True) / energy
+    return residual - dark * column, column, dark
+
+
 def extract_detail(counts: Tensor, geometry: ScanGeometry) -> Tensor:
-    """Convert ``(C, T)`` counts to ``(C, M)`` values without the image mean or a dark level."""
-    groups = geometry.group_counts(counts).nanmean(1).flatten(1)
-    values = groups if geometry.group_size == 1 else demodulate_readings(groups, geometry.patterns)
-    flat = geometry.patterns.get_flat_response(values).detach()
-    is_present = values.isfinite()
-    values = values.nan_to_num()
-    columns = [flat * is_present]
-    if geometry.has_level:
-        # The weak patterns show the level best. The values of a group of readings have none.
-        weights = geometry.weights.cast_like(values) * is_present * (geometry.group_size == 1)
-        level = (weights * values).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-        values = (values - level.nan_to_num()) * is_present
-    elif geometry.layout == "single":
-        columns.append(is_present.to(values))
-    design = torch.stack(columns, 2)
-    coefficients = torch.linalg.pinv(design, rtol=_RELATIVE_ROUND_OFF) @ values[..., None]
-    return (values - (design @ coefficients)[..., 0]).where(is_present, torch.nan)
+    """Convert ``(C, T)`` counts to ``(C, M)`` values without the image mean; NaN where missing."""
+    summary = summarize_counts(counts, geometry, counts.dtype)
+    is_present = summary.relative_variance < torch.inf
+    return remove_flat_values(summary.values, is_present, geometry)[0].where(is_present, torch.nan)
 
 
 def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> Array:
@@ -114,7 +119,7 @@ def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> 
         is_present = torch.ones_like(detail, dtype=torch.bool)
     reading_range = _compute_range(readings)
     # With these weights, the values are orthonormal coordinates of the readings.
-    energy = detail.square() / np.square(geometry.demodulation).sum(0).mean() ** geometry.has_sums
+    energy = detail.square() / geometry.noise_factor
     energy = (energy + (_RELATIVE_ROUND_OFF * reading_range).square()).where(is_present, 0)
     log_likelihood, _ = _build_grid(eigenvalues).compute_log_likelihood(energy, is_present)
     value_count = is_present.sum(1)

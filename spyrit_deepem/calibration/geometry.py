@@ -21,6 +21,8 @@ Mask = NDArray[np.bool_]
 _RELATIVE_TOLERANCE = 1e-6
 #: Patterns average many pixels if that leaves at most this fraction of a pixel's variance.
 _MAX_MULTIPLEXED_VARIANCE = 0.25
+#: The prior variances of random patterns are within this factor of their median.
+_MAX_RANDOM_VARIANCE_RATIO = 50
 
 
 def _check_equal_sums(patterns: Patterns) -> bool:
@@ -96,6 +98,11 @@ class ScanGeometry:
         return None if self.dc_group is None else self.dc_group * self.values_per_group
 
     @property
+    def is_stack(self) -> bool:
+        """Whether each reading is the value of one non-negative pattern, plus a dark level."""
+        return self.layout == "single" and not self.has_level
+
+    @property
     def has_redundancy(self) -> bool:
         """Whether some combinations of the readings are free of the image."""
         return self.has_sums or self.repeat_count > 1
@@ -126,6 +133,13 @@ class ScanGeometry:
         if self.dc_index is not None:
             weights[self.dc_index] = 0
         return CachedTensor((weights / weights.sum()).nan_to_num())
+
+    @cached_property
+    @run_untraced
+    def is_random(self) -> bool:
+        """Whether all patterns look alike to the prior, so that any image gives normal values."""
+        variances = self.prior_variances.value
+        return not self.is_diagonal and bool(variances.max() < _MAX_RANDOM_VARIANCE_RATIO * variances.median())
 
     @cached_property
     @run_untraced
@@ -234,6 +248,12 @@ class ScanGeometry:
     def flat_sequence(self) -> Array:
         """``(T,)``: :attr:`flat_readings` in the order of acquisition."""
         return self.to_sequence(self.flat_readings.T[:, None])
+
+    @cached_property
+    def dark_times(self) -> NDArray[np.int64]:
+        """The indices of the readings without light."""
+        times = self.to_groups(np.arange(self.reading_count))
+        return times[0, :0, 0] if self.dark_phase is None else times[self.dark_phase, :, self.dc_group]
 
     @cached_property
     def is_dc_reading(self) -> Mask:

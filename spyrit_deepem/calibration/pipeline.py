@@ -93,7 +93,8 @@ def _calibrate_scans(readings: Readings, geometry: ScanGeometry) -> Calibration:
 def _calibrate_cubes(readings: Readings, geometry: ScanGeometry, channel_count: int) -> Calibration:
     summary = summarize_counts(readings.counts, geometry, readings.precision)
     mean_counts, light = average_channels(readings.counts, summary, geometry, channel_count)
-    is_suspect = _screen_scans(replace(readings, counts=mean_counts, detector=None), geometry)[2]
+    is_suspect = _screen_scans(replace(readings, counts=mean_counts.flatten(0, 1), detector=None), geometry)[2].view(-1, 2).any(1)
+    mean_counts = mean_counts[:, 0]
     if not is_suspect.any():
         return calibrate_channels(readings, summary, geometry, channel_count)
     parts = []

@@ -37,7 +37,7 @@ def summarize_fit(fit: RigFit, corrected: Array, dtype: torch.dtype) -> Summary:
     """Summarise ``(L, T)`` corrected readings, with the noise of ``fit``."""
     geometry, noise = fit.geometry, fit.noise
     whitener = Whitener(geometry, noise.variance, noise.common_variance)
-    weights = fit.whitener.apply(np.ones(geometry.reading_count)) * np.isfinite(corrected)
+    weights = fit.whitener.apply(np.ones(geometry.reading_count)) * np.isfinite(corrected) * ~geometry.is_dc_reading
     level = (weights * np.nan_to_num(corrected)).sum(1, keepdims=True) / (weights.sum(1, keepdims=True) + 1e-300)
     level *= geometry.has_level
     centered = np.nan_to_num(corrected - level)
@@ -50,7 +50,7 @@ def summarize_fit(fit: RigFit, corrected: Array, dtype: torch.dtype) -> Summary:
     is_usable[order] = excess[order].clip(0).cumsum() < _MAX_EXCESS_VARIANCE * len(order)
     values = whitener.estimate_values(centered) * is_usable
     ordinary_variance = noise.scatter * fit.relative_variance
-    is_ordinary = noise.variance + geometry.to_sequence(noise.common_variance[None] - np.median(noise.common_variance)) < 2 * ordinary_variance
+    fit.is_ordinary = is_ordinary = noise.variance + geometry.to_sequence(noise.common_variance[None] - np.median(noise.common_variance)) < 2 * ordinary_variance
     residual = (centered - geometry.modulate_values(values)) * is_ordinary / np.sqrt(fit.relative_variance)
     groups = geometry.to_groups(residual)
     residual = groups.sum(1).reshape(len(groups), -1) * np.sqrt(value_factor / geometry.group_size)
@@ -75,6 +75,7 @@ def summarize_fit(fit: RigFit, corrected: Array, dtype: torch.dtype) -> Summary:
         torch.from_numpy(dark),
         torch.from_numpy(residual).to(dtype),
         torch.from_numpy(scatter).to(dtype),
+        torch.full(level.shape, fit.is_integer),
         fit.has_ideal_sums and fit.modulation.fitted_fraction < 0.3,
         flux_variance,
     )
@@ -165,11 +166,13 @@ class ScanRepair:
     def _find_shift(self) -> Sequence | None:
         fit, geometry = self.fit, self.geometry
         is_corrupt = fit.noise.is_outlier | fit.noise.is_burst
+        # A constant pattern that has moved looks corrupt, and is the best evidence.
+        is_corrupt[: 3 * geometry.group_size] = False
         variants = [fit.is_present & ~is_corrupt]
-        if is_corrupt.any() and not geometry.has_redundancy:
+        if is_corrupt.sum() > 8 and not (geometry.has_redundancy or geometry.is_random):
             # Values that a shift has misplaced look corrupt.
             variants.append(fit.is_present)
-        for is_used, min_gain in zip(variants, (0, geometry.patterns.pixel_count / 10), strict=False):
+        for is_used, min_gain in zip(variants, (DECISIVE_LOG_EVIDENCE, geometry.patterns.pixel_count / 10), strict=False):
             readings = np.where(is_used, fit.corrected, np.nan)
             shift = find_group_shift(readings, geometry)
             if shift is not None:
@@ -177,7 +180,7 @@ class ScanRepair:
                 candidates = torch.from_numpy(np.array([readings, shift.apply(readings)]))
                 images = self.images.reconstruct_values(extract_detail(candidates, geometry).nan_to_num())
                 if DEBUG: print("shift", shift.diagnostics, compute_roughness(images))
-                if compute_roughness(images)[1] < -min_gain:
+                if geometry.is_random or compute_roughness(images)[1] < -min_gain:
                     return shift
         return None
 
@@ -237,7 +240,7 @@ class ScanRepair:
     def _reject_image_content(self) -> bool:
         """Withdraw the corrections that have removed a part of the image; return whether any did."""
         corrections = self._list_corrections()
-        if not corrections:
+        if not corrections or self.geometry.is_random:
             return False
         fit, geometry, images = self.fit, self.geometry, self.images
         changes = np.array([change for _, change in corrections])
@@ -258,14 +261,20 @@ class ScanRepair:
         negative_energy = [(x + self.measurements.mean[0, 0]).clamp_max(0).square().flatten(1).sum(1) for x in (uncorrected, corrected)]
         negative_fractions = (negative_energy[0] - negative_energy[1]) / removed.square().flatten(1).sum(1)
         is_changed = False
-        for (name, change), evidence, gain, negative_fraction in zip(corrections, sum_evidence, gains, negative_fractions.tolist(), strict=True):
+        for (name, change), evidence, gain, negative_fraction, halves_negativity, adds_negativity in zip(corrections, sum_evidence, gains, negative_fractions.tolist(), ((negative_energy[0] > 3 * negative_energy[1]) & (negative_fractions > 0.1) & self.is_nonnegative).tolist(), ((negative_energy[1] > 2 * negative_energy[0]) & (negative_fractions < -0.002)).tolist(), strict=True):
             is_fault = evidence > DECISIVE_LOG_EVIDENCE or evidence + gain > _MIN_ROUGHNESS_GAIN
             is_fault &= evidence > -DECISIVE_LOG_EVIDENCE
             if name == "difference_offset":
                 flux = self.measurements.mean.abs() * geometry.patterns.pixel_count + abs(change.mean())
                 is_fault &= bool(abs(change.mean()) < _MAX_OFFSET * flux) or geometry.dc_index is None
+            if self.is_nonnegative and evidence < DECISIVE_LOG_EVIDENCE and adds_negativity:
+                is_fault = False
             if DEBUG: print(name, evidence, gain, negative_fraction, is_fault)
-            if isinstance(name, slice) and is_fault and geometry.is_diagonal and name.stop - name.start < 3:
+            if isinstance(name, slice):
+                is_fault = gain > DECISIVE_LOG_EVIDENCE or halves_negativity
+            if name == "detector_lag":
+                is_fault &= gain > geometry.patterns.pixel_count / 40
+            if isinstance(name, slice) and is_fault and name.stop - name.start < 3:
                 # One large value is also what a periodic scene gives.
                 is_fault = self.is_nonnegative and negative_fraction > 0.01
                 if not is_fault and gain > geometry.patterns.pixel_count / 10:

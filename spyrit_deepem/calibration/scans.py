@@ -35,7 +35,7 @@ def convert_rows(
 
 def move_to_device(summary: Summary, like: Tensor) -> Summary:
     """Move the result of a fit, which is in float64 on the CPU, to the device of the counts."""
-    return map_records(lambda tensor: tensor.to(like.dtype).to(like.device), summary)
+    return map_records(lambda tensor: tensor.to(like.device, like.dtype if tensor.is_floating_point() else None), summary)
 
 
 def attach_gradient(summary: Summary, repair: ScanRepair, counts: Tensor) -> Summary:

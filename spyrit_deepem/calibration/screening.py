@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.evidence import compute_image_evidence
+from spyrit_deepem.calibration.evidence import compute_image_evidence, remove_flat_values
 from spyrit_deepem.calibration.geometry import ScanGeometry
 from spyrit_deepem.calibration.noise.choice import find_exact_rows
 from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages
@@ -32,11 +32,13 @@ def _get_limit(degrees_of_freedom: int = 1, trial_count: int = 1) -> float:
 
 
 def _compute_peak_power(sequences: Tensor, max_frequency: float = 0.5) -> Tensor:
-    """Compute the peak of the periodogram of ``(B, n)`` sequences, over its limit for noise."""
-    bin_count = 1 + int(max_frequency * sequences.shape[1])
-    spectrum = torch.view_as_real(torch.fft.rfft(sequences)[:, :bin_count]).square()
-    power = (spectrum[..., 0] + spectrum[..., 1]).amax(1, keepdim=True)
-    return 2 * power / (_get_limit(2, bin_count) * sequences.square().sum(1, keepdim=True))
+    """Compute the peak of the summed periodograms of ``(B, K, n)`` sequences, over its limit."""
+    bin_count = 1 + int(max_frequency * sequences.shape[2])
+    spectrum = torch.view_as_real(torch.fft.rfft(sequences)[..., :bin_count]).square()
+    power = (spectrum[..., 0] + spectrum[..., 1]).sum(1).amax(1, keepdim=True)
+    degrees_of_freedom = 2 * sequences.shape[1]
+    energy = sequences.square().flatten(1).sum(1, keepdim=True)
+    return degrees_of_freedom * power / (_get_limit(degrees_of_freedom, bin_count) * energy)
 
 
 def _score_correlation(scores: Tensor, column: Tensor) -> Tensor:
@@ -72,7 +74,7 @@ def _score_redundancy(summary: Summary, geometry: ScanGeometry, detail: Tensor, 
     peak_limit = (std_count + geometry.has_sums * skewness * std_count**2 / 6).square()
     statistics = [_score_locally(scores, peak_limit), _score_correlation(scores[:, 1:], scores[:, :-1])]
     if not geometry.has_sums:
-        return [*statistics, _compute_peak_power(residual)]
+        return [*statistics, _compute_peak_power(residual[:, None])]
     trend = geometry.trend_basis.cast_like(scores)
     statistics.append((scores @ trend).square().sum(1, keepdim=True) / _get_limit(trend.shape[1]))
     if not checks_rig:
@@ -83,7 +85,7 @@ def _score_redundancy(summary: Summary, geometry: ScanGeometry, detail: Tensor, 
     last_readings = groups[..., -1]
     return [
         *statistics,
-        _compute_peak_power(residual),
+        _compute_peak_power(residual[:, None]),
         summary.scatter / (weak_energy * math.exp(math.sqrt(6 * _get_limit() / count))),
         _score_correlation(scores[:, 1:], last_readings.diff()),
         _score_correlation(scores, groups.square().sum(2)),
@@ -99,21 +101,21 @@ def _score_values(images: LinearImages, geometry: ScanGeometry, checks_rig: bool
     else:
         scores = dual = geometry.cache.step.system.solve_dual(images.detail, images.relative_noise)
     statistics = []
+    tail_factor = 1 if geometry.is_random else _IMAGE_TAIL_FACTOR
     if not geometry.has_redundancy:
         scores = _standardize(scores)
-        statistics.append(_score_locally(scores, _get_limit(1, scores.shape[1])) / _IMAGE_TAIL_FACTOR)
+        statistics.append(_score_locally(scores, _get_limit(1, scores.shape[1])) / tail_factor)
     if checks_rig and geometry.layout == "single":
-        statistics.append(_score_correlation(_standardize(dual[:, 1:]), dual[:, :-1]) / _IMAGE_TAIL_FACTOR)
+        statistics.append(_score_correlation(_standardize(dual[:, 1:]), dual[:, :-1]) / tail_factor)
     if checks_rig:
         max_frequency = _CANCELLED_FREQUENCY if geometry.group_size == 2 else 0.5
-        for sequence in dual.unflatten(1, (geometry.group_count, -1)).unbind(2):
-            statistics.append(_compute_peak_power(sequence, max_frequency) / 1.3)
+        sequences = dual.unflatten(1, (geometry.group_count, -1)).mT
+        statistics.append(_compute_peak_power(sequences, max_frequency))
     return statistics
 
 
 def _score_sequence(measurements: Measurements, detail: Tensor, geometry: ScanGeometry) -> Tensor:
     """Score a few of the discrete hypotheses; any shift makes one of them more probable."""
-    flat = measurements.values - detail
     values = detail if geometry.is_diagonal else measurements.values
     size = geometry.values_per_group
     candidates = [values]
@@ -122,10 +124,11 @@ def _score_sequence(measurements: Measurements, detail: Tensor, geometry: ScanGe
     candidates.append(torch.cat([values[:, :size], values[:, 2 * size :], values[:, -size:]], 1))
     if geometry.has_signed_pairs:
         candidates.append(values * geometry.alternating_signs.cast_like(values))
-    stacked = torch.stack(candidates, 1)
-    stacked = stacked if geometry.is_diagonal else stacked - flat[:, None]
-    evidence = compute_image_evidence(stacked.flatten(0, 1), geometry.cache).view(len(values), -1)
-    return (evidence[:, 1:] - evidence[:, :1]) / (DECISIVE_LOG_EVIDENCE / 2)
+    stacked = torch.stack(candidates, 1).flatten(0, 1)
+    if not geometry.is_diagonal:
+        stacked = remove_flat_values(stacked, torch.ones_like(stacked, dtype=torch.bool), geometry)[0]
+    evidence = compute_image_evidence(stacked, geometry.cache).view(len(values), -1)
+    return (evidence[:, 1:] - evidence[:, :1]) / (DECISIVE_LOG_EVIDENCE * 0.7)
 
 
 @torch.no_grad()

@@ -10,6 +10,9 @@ from spyrit_deepem.acquisition.layouts import demodulate_readings
 from spyrit_deepem.calibration.geometry import ScanGeometry
 from spyrit_deepem.utils.tensors import is_all_finite
 
+#: This many readings are not all whole numbers by chance.
+_INTEGER_SAMPLE_SIZE = 64
+
 
 @dataclass(frozen=True)
 class Summary:
@@ -22,6 +25,7 @@ class Summary:
         dark: ``(B, 1)``: the reading without light; NaN if the scan has none.
         residual: ``(B, n)``: redundant combinations of the readings, which hold only noise.
         scatter: ``(B, 1)``: the noise variance of an ordinary value, according to those.
+        is_integer: ``(B, 1)``: whether the readings are whole numbers.
         is_ideal: Whether nothing but that noise is known to be in the residual.
     """
 
@@ -31,6 +35,7 @@ class Summary:
     dark: Tensor
     residual: Tensor
     scatter: Tensor
+    is_integer: Tensor
     is_ideal: bool = True
     level_variance: float = 0.0
 
@@ -90,4 +95,6 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
     scatter = average(residual.square(), 1, keepdim=True)
     if not is_complete:
         residual, scatter = residual.nan_to_num(), scatter.nan_to_num()
-    return Summary(values, relative_variance, level, dark, residual, scatter)
+    first_counts = counts.detach()[:, :_INTEGER_SAMPLE_SIZE]
+    is_integer = ~((first_counts - first_counts.round()).abs() > 0).any(1, keepdim=True)
+    return Summary(values, relative_variance, level, dark, residual, scatter, is_integer)

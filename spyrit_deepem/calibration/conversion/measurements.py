@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
+from spyrit_deepem.calibration.evidence import remove_flat_values
 from spyrit_deepem.calibration.geometry import ScanGeometry
 from spyrit_deepem.calibration.noise.choice import (
     compute_declared_variance,
@@ -17,9 +18,7 @@ from spyrit_deepem.calibration.noise.choice import (
 from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT, get_energy_threshold
 from spyrit_deepem.calibration.summary import Summary
 
-#: The prior probability that a stack's readings have a dark level, and its typical size, as a
-#: fraction of the readings.
-_DARK_PROBABILITY = 0.3
+#: The typical size of a dark level, as a fraction of the readings.
 _RELATIVE_DARK_STD = 0.5
 #: A reading with more than this multiple of the ordinary variance has an error of its own.
 _MAX_ORDINARY_VARIANCE = 4.0
@@ -55,29 +54,12 @@ def merge_flux(measurements: Measurements, mean: Tensor, geometry: ScanGeometry,
     return Measurements(values.slice_scatter(flux, 1, index, index + 1), variance, flux / response)
 
 
-def _remove_flat_readings(summary: Summary, geometry: ScanGeometry) -> tuple[Tensor, Tensor, Tensor]:
-    """Fit a mean and a dark level to a stack by ordinary least squares.
-
-    Returns:
-        The residual, the part of a dark level of 1 that no mean explains, and its coefficient.
-    """
-    values = summary.values.detach()
-    is_present = (summary.relative_variance < torch.inf).expand_as(values)
-    flat = geometry.patterns.get_flat_response(values).detach() * is_present
-    flat = torch.nn.functional.normalize(flat, dim=1)
-    column = (1 - flat * flat.sum(1, keepdim=True)) * is_present
-    residual = values - flat * (flat * values).sum(1, keepdim=True)
-    energy = column.square().sum(1, keepdim=True) + 1e-9 * values.shape[1]
-    dark = (column * residual).sum(1, keepdim=True) / energy
-    return residual - dark * column, column, dark
-
-
 def _estimate_stack_dark(summary: Summary, noise: Measurements, geometry: ScanGeometry) -> Tensor:
     """Compute the ``(B, 1)`` posterior mean of a stack's dark level, which is probably zero.
 
     Patterns with equal sums leave it undetermined, and the posterior is then the prior.
     """
-    _, column, dark = _remove_flat_readings(summary, geometry)
+    _, column, dark = remove_flat_values(summary.values.detach(), summary.relative_variance < torch.inf, geometry)
     step = geometry.cache.step
     amplitude = step.fit_amplitude(noise).prior_scale
     floor = 1e-6 * geometry.prior_variances.cast_like(amplitude).mean()
@@ -87,9 +69,7 @@ def _estimate_stack_dark(summary: Summary, noise: Measurements, geometry: ScanGe
     score = (dual * noise.values).sum(1, keepdim=True) + information * dark
     prior_variance = (_RELATIVE_DARK_STD * summary.values.detach().mean(1, keepdim=True)).square()
     variance = prior_variance / (1 + prior_variance * information)
-    log_odds = (score.square() * variance - (prior_variance * information).log1p()) / 2
-    probability = (log_odds + math.log(_DARK_PROBABILITY / (1 - _DARK_PROBABILITY))).sigmoid()
-    return (probability * variance * score).nan_to_num()
+    return (variance * score).where(score.square() * variance > get_energy_threshold(), 0)
 
 
 def convert_summary(
@@ -120,7 +100,7 @@ def convert_summary(
     fits_dark = is_stack and detector is None and patterns.count >= MIN_GROUP_COUNT
     values = summary.values
     if fits_dark:
-        values = _remove_flat_readings(summary, geometry)[0]
+        values = remove_flat_values(summary.values.detach(), summary.relative_variance < torch.inf, geometry)[0]
     elif is_stack and detector is not None:
         values = (values - detector.dark).where(relative_variance < torch.inf, 0)
     # Down-weighted values would inflate an estimate of the ordinary noise.

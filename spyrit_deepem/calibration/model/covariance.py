@@ -29,7 +29,11 @@ def build_eigenvectors(cache: OperatorCache) -> tuple[Array, Array]:
     basis = cache.step.system.build_eigenbasis()
     assert basis is not None
     vectors = basis.project(torch.eye(cache.operator.count, dtype=torch.float64))
-    return basis.eigenvalues.value.numpy(), vectors.detach().numpy()
+    eigenvalues = basis.eigenvalues.value
+    # The image mean is a column of the regression, so its eigenvector keeps an ordinary variance.
+    flat_energy = (cache.operator.get_flat_response(vectors)[0] @ vectors).square()
+    eigenvalues = eigenvalues.where(2 * flat_energy <= flat_energy.sum(), eigenvalues.median())
+    return eigenvalues.numpy(), vectors.detach().numpy()
 
 
 class Whitener:

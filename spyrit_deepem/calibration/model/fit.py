@@ -59,6 +59,7 @@ class RigFit:
         self.geometry = geometry
         self.is_present = np.isfinite(readings) & np.isfinite(relative_variance)
         present = readings[self.is_present]
+        self.is_integer = not np.fmod(present, 1).any()
         center = float(np.median(present))
         limit = _MAX_RELATIVE_READING * np.quantile(np.abs(present), 0.9)
         self.readings = np.where(self.is_present, readings, center)
@@ -90,6 +91,7 @@ class RigFit:
         for _ in range(_MAX_ROUND_COUNT if geometry.is_testable else 0):
             previous = self.residual
             previous_variance = self.noise.variance / self.noise.scatter
+            previous_signal = np.median(self.noise.signal_variance) + self.noise.scatter
             self._update_noise()
             is_extended = self._add_term(before_modulation=True)
             self._update_coefficients(fits_modulation=not is_extended)
@@ -101,17 +103,20 @@ class RigFit:
                 8 * self.noise.variance / self.noise.scatter < previous_variance
             )
             is_settled = change_energy < _CONVERGED_ENERGY
+            is_settled &= previous_signal < 1.3 * (np.median(self.noise.signal_variance) + self.noise.scatter)
             if is_settled and not is_extended and not is_reweighted.any():
                 break
 
     def correct(self, readings: Array, baseline: Baseline, skipped: object = None) -> Array:
         """Remove the fitted faults, except ``skipped``, from ``(..., T)`` readings."""
-        for term in self.terms:
-            if term is not skipped:
-                readings = term.remove(readings, baseline)
-        if not (self.modulation.trend.any() or self.modulation.flicker.any()):
-            return readings
-        return self.modulation.remove(readings, baseline, self.baseline.level)
+        terms = [term for term in self.terms if term is not skipped]
+        for term in (term for term in terms if not term.is_removed_last):
+            readings = term.remove(readings, baseline)
+        if self.modulation.trend.any() or self.modulation.flicker.any():
+            readings = self.modulation.remove(readings, baseline, self.baseline.level)
+        for term in (term for term in terms if term.is_removed_last):
+            readings = term.remove(readings, baseline)
+        return readings
 
     @property
     def residual(self) -> Array:
@@ -137,7 +142,7 @@ class RigFit:
     def _update_noise(self) -> None:
         noise_fit = NoiseFit(self.geometry, self.residual, self.relative_variance, self._round_off)
         noise = noise_fit.estimate(
-            self.noise, self.baseline.light, self.modulation.fitted_fraction, self._is_content
+            self.noise, self.baseline.light, self.modulation.fitted_fraction, self._is_content, any(isinstance(term, PatternSums | Curvature) for term in self.terms)
         )
         if self.geometry.dc_group is not None and not self._has_ideal_sums(noise):
             # On a real rig, the constant pattern's sum is unlike any other.
@@ -145,10 +150,24 @@ class RigFit:
             noise.variance[is_dc] = noise.scatter * self.relative_variance[is_dc]
             noise.is_outlier[is_dc] = False
             noise.common_variance[:, self.geometry.dc_group] = np.square(self.baseline.level[0])
+        elif any(isinstance(term, Curvature) for term in self.terms) and self.geometry.dc_group is not None:
+            is_dc = self.geometry.is_dc_reading
+            noise.variance[is_dc] = noise.scatter * self.relative_variance[is_dc]
+            noise.is_outlier[is_dc] = False
+            noise.common_variance[:, self.geometry.dc_group] = 0
+        if self._is_anchored:
+            noise.signal_variance[self.geometry.dc_index] = (0.003 * self.baseline.level[0]) ** 2
         self.noise = noise
         self.whitener = Whitener(
             self.geometry, noise.variance, noise.common_variance, noise.signal_variance
         )
+
+    @property
+    def _is_anchored(self) -> bool:
+        geometry = self.geometry
+        if not (geometry.has_level and not geometry.has_sums and geometry.dc_index is not None):
+            return False
+        return bool(self.modulation.trend.any() and abs(self.baseline.dark - self._default_dark) < 0.15 * abs(self.baseline.level[0]))
 
     def _has_ideal_sums(self, noise: ReadingNoise) -> bool:
         return not any(isinstance(term, PatternSums) for term in self.terms)
@@ -173,6 +192,11 @@ class RigFit:
             excess = values[geometry.dc_index] / geometry.patterns.pixel_count
             self.mean += excess
             dark -= geometry.has_level * excess * geometry.level_exposure
+            times = geometry.dark_times
+            times = times[self.noise.variance[times] < 2 * np.median(self.noise.variance)]
+            if len(times):
+                dark = float(self.corrected[times].mean())
+                self.mean = (self.level - dark) / geometry.level_exposure
             light = self.mean * geometry.flat_sequence
             detail[geometry.is_dc_reading] = 0
         elif geometry.has_level:
@@ -261,6 +285,9 @@ class RigFit:
         # The residual as it was recorded, without the trend but at its gain.
         recorded = np.where(is_reliable, self.residual * gain, 0)
         log_odds = _LAMP_LOG_ODDS
+        if 2 * np.diff(light).max() > np.ptp(light):
+            # Room light is switched on more often than a lamp becomes brighter at once.
+            log_odds = -_MAX_NOISE_LOG_ODDS
         if (modulation.trend.min() < -abs(self.baseline.dark) - 0.01 * abs(level)).all():
             log_odds += _MAX_NOISE_LOG_ODDS
         noise = self.noise.scatter * np.ones_like(light)
@@ -275,7 +302,7 @@ class RigFit:
             is_falling = light.min() < 1 / light.max()
             log_odds += np.clip(shot_log_odds, -_MAX_NOISE_LOG_ODDS, _MAX_NOISE_LOG_ODDS * is_falling)
         evidence = [self._compute_gain_evidence(recorded, is_reliable, noise, light**power) for power in (0, 1)]
-        return log_odds + (evidence[1] - evidence[0]) / 2
+        return log_odds + (evidence[1] - evidence[0]) / 3
 
     def _compute_gain_evidence(self, recorded: Array, is_reliable: Mask, noise: Array, gain: Array) -> float:
         """Compute the log evidence of the values, if their light was multiplied by ``gain``."""
@@ -291,20 +318,15 @@ class RigFit:
             variance = np.full_like(variance, np.median(variance))
             is_usable = np.ones_like(is_usable)
         kept = np.flatnonzero(is_usable & (eigenvalues > 0))
-        kept = kept[:: 1 + len(kept) // 4096]
-        energy, variance, eigenvalues = values[kept] ** 2, variance[kept], eigenvalues[kept]
-        best = -np.inf
-        for exponent in (0.7, 0.9, 1.1, 1.3, 1.5):
-            shape = (eigenvalues / np.median(eigenvalues)) ** exponent
-            amplitude, noise_scale = np.mean(energy) / np.mean(shape), 1.0
-            for _ in range(10):
-                total = amplitude * shape + noise_scale * variance
-                expected = 5 * energy / (4 * total + energy) / total
-                amplitude *= (expected @ shape / np.sum(shape / total)) ** 1.5
-                if not geometry.has_redundancy:
-                    noise_scale *= (expected @ variance / np.sum(variance / total)) ** 1.5
-            best = max(best, -np.sum(np.log(total) + 5 * np.log1p(energy / (4 * total))) / 2)
-        return best - float(group_gain[kept].sum())
+        kept = kept[np.argsort(eigenvalues[kept])]
+        evidence = -float(group_gain[kept].sum())
+        # Each band has its own amplitude, so that an error of the prior does not pass for a trend.
+        for band in np.array_split(kept, min(8, 1 + len(kept) // 64)):
+            energy, shape = values[band] ** 2, eigenvalues[band] / eigenvalues[band].mean()
+            amplitudes = np.mean(energy) * np.geomspace(1e-2, 2, 24)[:, None]
+            total = amplitudes * shape + variance[band] + TINY
+            evidence -= (np.log(total) + 5 * np.log1p(energy / (4 * total))).sum(1).min() / 2
+        return evidence
 
     def _test_pattern_sums(self, term: Term) -> float:
         """Return the p-value of sums that follow the pattern, from their changes, which ignore drift."""
@@ -363,7 +385,7 @@ class RigFit:
         """
         active_types = {type(term) for term in self.terms}
         candidates = [
-            term_type(self.geometry)
+            term_type(self.geometry, self.baseline)
             for term_type in TERMS
             if term_type not in active_types
             and term_type.kind not in self._excluded_kinds

@@ -106,8 +106,10 @@ class Modulation:
         floor = 1e-9 * information.diagonal() + TINY
         scores = weighted @ residual
         energies = {}
-        while (gains := scores**2 / (information.diagonal().clip(0) + floor)).max() > 4:
-            index = int(gains.argmax())
+        # A warm-up rests on the first readings alone, so it must be significant by itself.
+        penalties = np.where(np.arange(len(scores)) < _MAX_DEGREE, 4, get_energy_threshold())
+        while ((gains := scores**2 / (information.diagonal().clip(0) + floor)) > penalties).any():
+            index = int((gains - penalties).argmax())
             energies[index] = gains[index]
             column = information[index] / (information[index, index] + floor[index])
             scores = scores - column * scores[index]
@@ -137,10 +139,9 @@ class Modulation:
         transform = rfft(taper * process, self._length) + rfft(taper * score, self._length) / response
         noise = np.average(taper**2, weights=weights) / response
         energy = np.abs(transform) ** 2 / (count * noise)
-        if not self._geometry.has_sums:
-            typical_energy = max(np.median(energy) / np.log(2), 1)
-            energy /= typical_energy
-            noise = noise * typical_energy
+        typical_energy = 1.3 * max(np.median(energy) / np.log(2), 1)
+        energy /= typical_energy
+        noise = noise * typical_energy
         level = np.ones_like(energy)
         for width in (width for width in _BAND_WIDTHS if 3 * width < len(energy)):
             degrees_of_freedom = 2 * max(1, width / _BINS_PER_SAMPLE)

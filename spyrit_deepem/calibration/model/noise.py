@@ -95,8 +95,14 @@ def _fit_spectrum(energy: Array, eigenvalues: Array) -> Array:
     levels = np.array([_compute_median(energy[band]) for band in bands]) / _MEDIAN_ENERGY
     margins = np.exp(2 * _MEDIAN_LOG_STD / np.sqrt(np.diff(edges)))
     # A band with more energy than a stronger one holds a fault.
-    levels = np.minimum(levels, np.minimum.accumulate(levels * margins))
     centers = np.array([eigenvalues[band[len(band) // 2]] for band in bands]).clip(TINY)
+    bounds = np.log(np.minimum.accumulate(levels * margins) + TINY)
+    # So does one above the chord between a stronger and a weaker one: the spectrum is convex.
+    x = np.log(centers)
+    fractions = (x[:, None, None] - x) / (x[:, None, None] - x[:, None] + TINY)
+    chords = bounds[:, None, None] + fractions * (bounds[:, None] - bounds[:, None, None])
+    hull = np.where((fractions >= 0) & (fractions <= 1), chords, np.inf).min((0, 1))
+    levels = np.minimum(levels, np.exp(np.minimum(bounds, hull + 0.5)))
     log_eigenvalues = np.log(eigenvalues.clip(TINY))
     log_levels = np.interp(log_eigenvalues, np.log(centers[::-1]), np.log(levels[::-1] + TINY))
     return np.exp(log_levels + (log_eigenvalues - np.log(centers[0])).clip(0, -np.log(TINY) / 8))
@@ -114,6 +120,14 @@ def _estimate_burst_factor(energy: Array, min_factor: float) -> Array:
     # A burst has one level, and no short gaps.
     is_burst = minimum_filter1d(maximum_filter1d(factor, _BURST_WIDTHS[1]), _BURST_WIDTHS[1]) > 1
     return np.where(is_burst, maximum_filter1d(factor, _BURST_WIDTHS[1]), 1)
+
+
+def _compute_local_energy(errors: Array, geometry: ScanGeometry) -> Array:
+    """Square ``(T,)`` errors, without an offset that the neighbouring groups share: that is drift."""
+    groups = geometry.to_groups(errors)
+    sequences = groups.reshape(len(groups), -1)
+    offsets = np.array([median_filter(row, _BURST_WIDTHS[0], mode="mirror") for row in sequences])
+    return geometry.to_sequence(np.minimum(groups**2, (groups - offsets.reshape(groups.shape)) ** 2))
 
 
 def _compute_log_density(values: Array, variance: Array) -> Array:
@@ -171,7 +185,7 @@ class NoiseFit:
         """Raise the variance where the ``(T,)`` energy is too high, and return that factor."""
         geometry = self._geometry
         group_energy = geometry.to_groups(energy).mean(0)
-        min_factor = 1 if geometry.has_redundancy else _IMAGE_TAIL_FACTOR
+        min_factor = 1 if geometry.has_redundancy or geometry.is_random else 2
         factor = _estimate_burst_factor(group_energy.ravel(), min_factor)
         excess = (factor - 1) * noise.scatter
         is_common = np.zeros(len(factor), bool)
@@ -211,7 +225,7 @@ class NoiseFit:
         shift = weighted.mean(0) * relative_variance
         common_score = shift * weighted.sum(0) / (2 * scatter)
         common_score += _compute_log_density(values, prior).sum(1)
-        common_score += _UNUSUAL_LOG_ODDS * (-1 if noise.has_common_noise else 1)
+        common_score += _UNUSUAL_LOG_ODDS * (-2 if noise.has_common_noise or self._is_real_rig else 1)
         max_error = np.square(errors).max(0)
         null_count = geometry.group_size - geometry.values_per_group - 1
         all_score = np.square(weighted).sum(0) * relative_variance / (2 * scatter)
@@ -230,6 +244,7 @@ class NoiseFit:
         light: Array,
         fitted_fraction: float,
         is_content: Mask,
+        is_real_rig: bool = False,
     ) -> ReadingNoise:
         """Estimate the noise.
 
@@ -272,9 +287,9 @@ class NoiseFit:
             total[geometry.dc_index] += (_RELATIVE_DARK_STD * flux) ** 2
         if geometry.is_testable and geometry.has_redundancy:
             prior = total if geometry.is_diagonal else np.full_like(total, total.mean())
-            self._add_redundant_faults(noise, error, null_energy, null_scatter, prior, light)
+            self._add_redundant_faults(noise, error, null_energy, null_scatter, prior, light, is_real_rig)
         elif geometry.is_testable:
-            self._add_image_faults(noise, previous, total, is_content)
+            self._add_image_faults(noise, previous, total, is_content, light)
         is_atypical = energy > _MAX_TYPICAL_ENERGY * total
         noise.signal_variance = np.where(is_atypical, np.maximum(energy, signal), signal)
         return noise
@@ -287,6 +302,7 @@ class NoiseFit:
         scatter: float,
         prior: Array,
         light: Array,
+        is_real_rig: bool,
     ) -> None:
         """Find the bursts and outliers that redundant readings reveal, whatever the image."""
         geometry = self._geometry
@@ -298,14 +314,24 @@ class NoiseFit:
         is_dark = (1 + self._residual / (light + TINY) < _BLOCKED_FRACTION) & (energy > threshold)
         is_blocked = geometry.to_groups(is_dark & ~geometry.is_dc_reading).all(0, keepdims=True)
         is_blocked = geometry.to_sequence(is_blocked) & geometry.has_sums
-        factor = self._add_bursts(noise, np.where(is_blocked, 1, energy / scatter), prior)
+        energy = _compute_local_energy(error * np.sqrt(self._free.diagonal) * ~is_blocked, geometry)
+        if is_real_rig:
+            # The errors of such sums grow with the values, and are no errors of those.
+            contrast = np.square(self._values).reshape(geometry.group_count, -1).sum(1)
+            strongest = np.argsort(-prior.reshape(geometry.group_count, -1).sum(1))[: 8 + len(contrast) // 32]
+            excess = geometry.to_groups(energy).mean((0, 1))[strongest] - scatter
+            slope = max(_compute_median(excess / (contrast[strongest] + scatter)), 0) / _MEDIAN_ENERGY
+            noise.common_variance += slope * contrast / geometry.group_size
+            energy /= 1 + geometry.to_sequence(slope * contrast[None, None]) / scatter
+        self._is_real_rig = is_real_rig
+        factor = self._add_bursts(noise, energy / scatter, prior)
         is_outlier = (energy > threshold * factor) & ~is_blocked
         self._attribute_outliers(noise, is_outlier, error, scatter, prior)
         noise.variance[is_blocked] += np.square(light[is_blocked]) / FALSE_ALARM_PROBABILITY
         noise.is_outlier |= is_blocked
 
     def _add_image_faults(
-        self, noise: ReadingNoise, previous: ReadingNoise | None, total: Array, is_content: Mask
+        self, noise: ReadingNoise, previous: ReadingNoise | None, total: Array, is_content: Mask, light: Array
     ) -> None:
         """Find the bursts and outliers of readings that only the prior of the image predicts."""
         geometry = self._geometry
@@ -321,12 +347,15 @@ class NoiseFit:
         typical_energy = _compute_median(energy[is_present]) / _MEDIAN_ENERGY + TINY
         energy /= max(typical_energy, 1) if geometry.is_diagonal else typical_energy
         stationary = noise.variance
+        threshold = (1.2 if geometry.is_random else _IMAGE_TAIL_FACTOR) * get_energy_threshold(1, len(error))
+        is_blocked = (1 + self._residual / (light + TINY) < _BLOCKED_FRACTION) & (energy > threshold)
+        is_blocked &= geometry.layout == "single"
+        energy = _compute_local_energy(np.sign(error) * np.sqrt(energy) * ~is_blocked, geometry)
         factor = self._add_bursts(noise, energy, total)
         predicted = np.square(error) / (energy + TINY) if not geometry.is_diagonal else 1 / whitener.diagonal
         if not geometry.is_diagonal:
             predicted = np.maximum(1 / whitener.diagonal - excess, noise.scatter) * typical_energy
         noise.is_burst &= ~is_content
-        threshold = _IMAGE_TAIL_FACTOR * get_energy_threshold(1, len(error))
-        noise.is_outlier = energy > threshold * factor
+        noise.is_outlier = (energy > threshold * factor) | is_blocked
         extra = noise.is_burst * (factor - 1) * predicted + noise.is_outlier * np.square(error)
         noise.variance = stationary + extra

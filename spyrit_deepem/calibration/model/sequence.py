@@ -11,7 +11,6 @@ from torch import Tensor
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.evidence import (
     compute_image_evidence,
-    compute_sum_evidence,
     extract_detail,
 )
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
@@ -93,7 +92,7 @@ def _complete_detail(detail: Tensor, geometry: ScanGeometry) -> Tensor:
 def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Array:
     """Compute the log evidence of the image in ``(C, T)`` readings, up to a constant."""
     detail = _complete_detail(extract_detail(torch.from_numpy(candidates), geometry), geometry)
-    return compute_image_evidence(detail, geometry.cache, clip=True).numpy()
+    return compute_image_evidence(detail, geometry.cache, clip=True).numpy() / (1 if geometry.is_random else 2)
 
 
 def _search_shift(
@@ -104,6 +103,10 @@ def _search_shift(
     last = (count - _MIN_SHIFTED_GROUP_COUNT * geometry.group_size) // stride
     grids = [np.geomspace(1, last, _SEARCH_SIZE) - 1, np.linspace(0, last, _SEARCH_SIZE // 2)]
     steps = np.unique(np.concatenate(grids).round().astype(int))
+    first, second = np.abs(readings[: 2 * stride].reshape(2, -1) - np.nanmedian(readings)).sum(1)
+    if shift == -geometry.group_size and geometry.dc_group == 0 and second > 2 * first:
+        # No value exceeds that of the constant pattern, which has therefore moved.
+        steps = steps[:1]
     padded = np.r_[readings, np.nan]
 
     def evaluate_steps(rows: slice) -> Tensor:
@@ -128,8 +131,16 @@ def _search_shift(
 def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None:
     """Find a lost or an extra reading, after which the sums contain the image."""
 
+    def compute_changes(candidates: Array) -> Array:
+        return np.abs(np.diff(geometry.to_groups(candidates).sum(-3).reshape(len(candidates), -1)))
+
+    recorded = compute_changes(readings[None])
+    floor = np.nan_to_num(recorded).mean() * 1e-6 + np.median(np.nan_to_num(recorded)) / 2 + 1e-300
+
     def compute_sums(candidates: Array) -> Array:
-        return compute_sum_evidence(torch.from_numpy(candidates), geometry).numpy()
+        """Compute the log ratio of the densities of each sum, at a scale of its own."""
+        changes = np.nan_to_num(compute_changes(candidates), nan=2 * floor)
+        return np.nan_to_num(np.log((recorded + floor) / (changes + floor)))
 
     def compute_total(candidates: Array) -> Array:
         return compute_sums(candidates).sum(1) + compute_sequence_evidence(candidates, geometry)
@@ -138,8 +149,8 @@ def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
     for shift in (1, -1):
         _, sequence = _search_shift(readings, shift, lambda rows: compute_sums(rows).sum(1), geometry)
         # Flicker and bursts change the evidence too, but with a random sign in each group.
-        gains = np.diff(compute_sums(np.array([readings, sequence.apply(readings)])), axis=0)
-        if gains.sum() > max(DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum()) * 0.8):
+        gains = compute_sums(sequence.apply(readings)[None])
+        if gains.sum() > max(DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum())):
             results.append(_search_shift(readings, shift, compute_total, geometry))
     return _select_best(results)
 

@@ -45,10 +45,11 @@ class Term(ABC):
 
     kind = ""
     is_shared = True
+    is_removed_last = False
     rests_on_image = False
     bounds = (-np.inf, np.inf)
 
-    def __init__(self, geometry: ScanGeometry, coefficient_count: int = 1) -> None:
+    def __init__(self, geometry: ScanGeometry, baseline: Baseline, coefficient_count: int = 1) -> None:
         self._geometry = geometry
         self.coefficients = np.zeros(coefficient_count)
 
@@ -80,8 +81,8 @@ class Lag(Term):
     kind = "detector_lag"
     bounds = (-_MAX_FRACTION, _MAX_FRACTION)
 
-    def __init__(self, geometry: ScanGeometry) -> None:
-        super().__init__(geometry)
+    def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
+        super().__init__(geometry, baseline)
         self.rests_on_image = not geometry.has_sums
         #: Whether it retains the previous reading instead, which decays exponentially.
         self.is_recursive = False
@@ -110,11 +111,19 @@ class Lag(Term):
 
 
 class Curvature(Term):
-    """A response ``light / (1 + k · light)``, as dead time or a saturating amplifier has."""
+    """A response ``light / (1 + k · light)``, as dead time or a saturating amplifier has.
+
+    The corrected readings keep the level of an ordinary reading, and the slope at that level.
+    """
 
     kind = "nonlinear_response"
     is_shared = False
-    bounds = (-1, _MAX_FRACTION)
+    is_removed_last = True
+    bounds = (-0.9, 0.9)
+
+    def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
+        super().__init__(geometry, baseline)
+        self._unit = baseline.level
 
     @staticmethod
     @override
@@ -123,17 +132,18 @@ class Curvature(Term):
 
     @override
     def build_columns(self, baseline: Baseline) -> Array:
-        # The coefficient is the loss of an ordinary reading. What is linear in the light is left
-        # out, because it only changes the unit.
         deviation = baseline.light + baseline.detail - baseline.level
-        slope = 1 / (1 - self.coefficients[0]) ** 2
-        return self._average_groups(-slope * np.square(deviation) / baseline.level)[None]
+        return self._average_groups(-np.square(deviation) / self._unit)[None]
 
     @override
     def remove(self, readings: Array, baseline: Baseline) -> Array:
-        light = readings - baseline.dark
-        loss = self.coefficients[0] * light / np.median(light)
-        return baseline.dark + light / (1 - np.minimum(loss, 2 * _MAX_FRACTION))
+        level = baseline.dark + baseline.level
+        deviation = readings - level
+        return level + deviation / (1 - self.coefficients * deviation / self._unit).clip(0.2)
+
+    @override
+    def get_size(self, baseline: Baseline) -> float:
+        return float(self.coefficients[0] / (1 + self.coefficients[0]))
 
 
 class PhaseGain(Term):
@@ -143,8 +153,8 @@ class PhaseGain(Term):
     bounds = (-3, 3)
     rests_on_image = True
 
-    def __init__(self, geometry: ScanGeometry) -> None:
-        super().__init__(geometry, geometry.group_size - 1)
+    def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
+        super().__init__(geometry, baseline, geometry.group_size - 1)
         self._indicators = geometry.to_sequence(np.eye(geometry.group_size)[1:, :, None, None])
 
     @staticmethod
@@ -193,8 +203,8 @@ class DifferenceOffset(Term):
 class PatternSums(Term):
     """Sums that depend on a pattern's edges, through diffraction and the switching of mirrors."""
 
-    def __init__(self, geometry: ScanGeometry) -> None:
-        super().__init__(geometry, len(geometry.edge_features))
+    def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
+        super().__init__(geometry, baseline, len(geometry.edge_features))
         self._columns = geometry.to_sequence(geometry.edge_features[:, None, None])
 
     @staticmethod

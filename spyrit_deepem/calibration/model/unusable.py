@@ -21,7 +21,7 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
     # Integer counts in dim light, and noiseless scans of simple scenes, have many ties.
     tie_probability = frequencies.max(initial=1) / len(starts)
     is_stuck = tie_probability ** (lengths - 1) * count < FALSE_ALARM_PROBABILITY
-    is_stuck &= (lengths >= _MIN_RUN_LENGTH) & (lengths < 0.95 * count)
+    is_stuck &= (lengths >= _MIN_RUN_LENGTH) & (lengths < 0.95 * count) & (lengths != geometry.group_count)
     is_padding = is_stuck & (starts + lengths == count) & (run_values == 0)
     masks = {
         "zero_padding": is_padding.repeat(lengths),

@@ -1,6 +1,7 @@
 """The choice of the noise variance: the detector's, the redundant readings', or the spectrum's."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.geometry import ScanGeometry
-from spyrit_deepem.calibration.noise.marginal_likelihood import NoiseEstimate, estimate_noise_variance
+from spyrit_deepem.calibration.noise.marginal_likelihood import NoiseBound, NoiseEstimate, estimate_noise_variance
 from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT, get_energy_threshold
 from spyrit_deepem.calibration.summary import Summary
 
@@ -23,7 +24,9 @@ _MIN_MEASUREMENT_COUNT = 8
 #: In a cube, the logarithm of the variance is raised by its standard error, up to this value.
 _MAX_CUBE_LOG_MARGIN = 2.0
 #: The spectrum shows noise, and does not only bound it, up to this error of the logarithm.
-_MAX_IDENTIFIED_LOG_STD = 0.35
+_MAX_IDENTIFIED_LOG_STD = 0.6
+#: The prior log odds that integer readings are photon counts.
+_PHOTON_COUNT_LOG_ODDS = 2.0
 #: The round-off of readings that were computed in float32, relative to their sum.
 _RELATIVE_ROUND_OFF = 1e-6
 
@@ -83,10 +86,20 @@ def _estimate_from_scan(
         is_doubtful = find_exact_rows(summary, geometry) | (not summary.is_ideal)
         if not is_doubtful.any():
             return redundant
-    estimate = estimate_noise_variance(measurements, geometry.cache)
+    # Whole numbers may be photon counts, which decides where the spectrum does not show the noise.
+    counter = Detector().broadcast_to_rows((len(scatter),), scatter)
+    shot_variance = compute_declared_variance(summary, measurements, geometry, counter).mean(1, True)
+    log_odds = torch.where(summary.is_integer & (shot_variance > 0), _PHOTON_COUNT_LOG_ODDS, -1e4)
+    expected = NoiseBound(shot_variance, torch.zeros_like(shot_variance), log_odds, is_strict=False)
+    estimate = estimate_noise_variance(measurements, geometry.cache, expected)
     variance = estimate.variance.to(scatter)
     if is_redundant:
         is_identified = estimate.log_std < _MAX_IDENTIFIED_LOG_STD
+        if summary.is_ideal:
+            # Exact sums are those of a noiseless simulation, unless noise dominates many values.
+            amplitude = geometry.cache.step.fit_amplitude(replace(measurements, variance=variance)).prior_scale
+            signal = amplitude * geometry.prior_variances.cast_like(amplitude).median()
+            is_identified &= (estimate.uniformity > 0.7) & (4 * variance > signal)
         variance = variance.where(is_identified, variance.minimum(scatter)).where(is_doubtful, scatter)
     elif is_spectral:
         # In bright light, the spectrum only bounds the noise. Too low a value does not harm one

@@ -37,11 +37,13 @@ class NoiseBound:
         variance: ``(B, 1)``: the estimate.
         log_std: ``(B, 1)``: the standard error of its logarithm.
         log_odds: ``(B, 1)``: the prior log odds that it is exact, and not just an upper bound.
+        is_strict: Whether the noise cannot exceed it; otherwise it is only a probable value.
     """
 
     variance: Tensor
     log_std: Tensor
     log_odds: Tensor
+    is_strict: bool = True
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class NoiseEstimate:
 
     variance: Tensor
     log_std: Tensor
+    uniformity: Tensor | float = 1.0
 
 
 def _build_grid(cache: OperatorCache) -> VarianceGrid:
@@ -65,6 +68,7 @@ def _compute_log_prior(log_noise: Tensor, bound: NoiseBound | None, log_std: flo
     excess = log_noise - bound.variance.clamp_min(torch.finfo(log_noise.dtype).tiny).log()
     width = (bound.log_std.square() + log_std**2).sqrt()
     below = excess.clamp_max(0) / 2 - (excess.relu() / width).square() / 2 - math.log(2)
+    below = below if bound.is_strict else excess / 2 - math.log(2)
     peak = bound.log_odds - (excess / width).square() / 2 - (math.sqrt(2 * math.pi) * width).log()
     return torch.logaddexp(below, peak)
 
@@ -83,10 +87,11 @@ def _estimate_from_residual(
     posterior = (log_posterior + _compute_log_prior(log_noise, bound, scale_std)).softmax(1)
     mean = (posterior * log_noise).sum(1, keepdim=True)
     log_variance = (posterior * (log_noise - mean).square()).sum(1, keepdim=True)
-    variance = mean.exp()
+    variance = (posterior * log_noise.exp()).sum(1, keepdim=True)
     log_std = (log_variance + scale_std**2).sqrt()
-    if bound is None:
-        return NoiseEstimate(limit_by_quiet_regions(residual, variance, cache), log_std)
+    if bound is None or not bound.is_strict:
+        limited = limit_by_quiet_regions(residual, variance, cache)
+        return NoiseEstimate(limited, log_std, limited / variance)
     # A bound that is probably exact is the more precise estimate, wherever the two agree.
     min_agreeing = bound.variance * (-_AGREEMENT_STD * (bound.log_std + scale_std)).exp()
     is_settled = (variance > min_agreeing) & (bound.log_odds > 0)
@@ -130,9 +135,10 @@ def estimate_noise_variance(
     estimate = _estimate_from_residual(residual, cache, bound)
     if measurements.is_pooled or is_present.all():
         return estimate
-    noise_variance = estimate.variance if bound is None else bound.variance
+    is_bounded = bound is not None and bound.is_strict
+    noise_variance = bound.variance if bound and is_bounded else estimate.variance
     # A bound is already near the result; without one, the gaps have inflated the estimate.
-    round_count = _IMPUTATION_ROUND_COUNT if bound is None else 1
+    round_count = 1 if is_bounded else _IMPUTATION_ROUND_COUNT
     for _ in range(round_count):
         imputed = _impute_residual(residual, is_present, noise_variance, cache).nan_to_num()
         estimate = _estimate_from_residual(imputed, cache, bound)
