@@ -15,7 +15,7 @@ DESCRIPTIONS = {
     "nonlinear_response": "non-linear detector; fraction that an ordinary reading loses",
     "noise_burst": "intervals with more noise; most readings in one image",
     "unknown_mean": "no reading gives the image mean, so the darkest pixels are black; mean",
-    "mostly_saturated": "most readings are saturated or missing; largest fraction in one image",
+    "mostly_saturated": "a channel saturates for most patterns; fraction of readings or light lost",
     "inconsistent": "no non-negative image explains the readings; negative fraction of the energy",
     "low_constant_pattern": "constant pattern clipped, or detector non-linear; relative deficit",
     "outliers": "spikes or dropouts; most readings in one image",

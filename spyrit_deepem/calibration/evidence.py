@@ -5,7 +5,6 @@ It decides between discrete hypotheses, such as a lost reading or another layout
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -53,7 +52,7 @@ def compute_image_evidence(detail: Tensor, cache: OperatorCache, clip: bool = Fa
     return grid.compute_log_likelihood(grid.clip_energy(energy) if clip else energy)[0].amax(1)
 
 
-def compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
+def _compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
     """Compute the ``(C, R·G - 1)`` log density of the sums of ``(C, T)`` counts, which may drift."""
     sums = geometry.group_counts(counts).sum(3).flatten(1) / math.sqrt(geometry.group_size)
     changes = sums.diff().abs() / math.sqrt(2)
@@ -94,7 +93,9 @@ def extract_detail(counts: Tensor, geometry: ScanGeometry) -> Tensor:
     return remove_flat_values(summary.values, is_present, geometry)[0].where(is_present, torch.nan)
 
 
-def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> Array:
+def compute_log_evidence(
+    counts: RealArray, patterns: Patterns, layout: str, cache: OperatorCache | None = None
+) -> Array:
     """Compute the log density of sequences of readings, under the prior of images.
 
     The image's amplitude, the noise and the dark level are fitted to each sequence. Densities are
@@ -104,12 +105,13 @@ def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> 
         counts: ``(C, T)``: the candidate sequences. NaN marks a missing reading.
         patterns: The displayed patterns.
         layout: The arrangement of each sequence.
+        cache: The cache of the patterns; by default, the shared one.
 
     Returns:
         The ``(C,)`` natural logarithms of the density of the present readings.
     """
     readings = to_real_tensor(counts, "counts").detach().cpu().double()
-    geometry = get_geometry(get_operator_cache(patterns), layout, readings.shape[1])
+    geometry = get_geometry(cache or get_operator_cache(patterns), layout, readings.shape[1])
     detail = extract_detail(readings, geometry)
     if geometry.is_diagonal:
         eigenvalues = geometry.prior_variances.value
@@ -129,5 +131,5 @@ def compute_log_evidence(counts: RealArray, patterns: Patterns, layout: str) -> 
     if geometry.group_size > 1:
         groups = geometry.group_counts(readings)
         other_count = groups.isfinite().sum((1, 2, 3)) - value_count - 1
-        evidence += compute_sum_evidence(readings, geometry).mean(1).nan_to_num() * other_count
+        evidence += _compute_sum_evidence(readings, geometry).mean(1).nan_to_num() * other_count
     return evidence.numpy()

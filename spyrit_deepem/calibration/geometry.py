@@ -1,6 +1,7 @@
 """What calibration needs to know about the patterns and the layout, computed once per operator."""
 
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from spyrit_deepem.utils.tracing import run_untraced
 
 Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
+Element = TypeVar("Element", bound=np.generic)
 #: Relative differences below this are the round-off of patterns that were stored in float32.
 _RELATIVE_TOLERANCE = 1e-6
 #: Patterns average many pixels if that leaves at most this fraction of a pixel's variance.
@@ -54,6 +56,9 @@ class ScanGeometry:
         demodulation: ``(P, K)``: the weights from the readings of a group to its values.
         modulation: ``(P, K)``: the part of each value in the readings of its group.
         noise_factor: The noise variance of a value over that of a reading.
+        value_factor: The same, for the average of all passes.
+        displayed_group: The number of displayed patterns behind a value, and the variance of the
+            value over that of their sum.
         flat_readings: ``(G, P)``: the readings of an image of ones.
         dc_group: The index of the group of the constant pattern, or None.
         dark_phase: The index, within that group, of the reading without light, or None.
@@ -81,6 +86,11 @@ class ScanGeometry:
         self.group_count = patterns.count // self.values_per_group
         self.reading_count = repeat_count * self.group_count * self.group_size
         self.noise_factor = float(np.square(self.demodulation).sum(0).mean())
+        self.value_factor = self.noise_factor / repeat_count
+        self.displayed_group = (
+            len(patterns.demodulation),
+            float(patterns.demodulation.square().mean()),
+        )
         flat_image = torch.ones(patterns.shape, dtype=torch.float64)
         flat = (patterns.split if is_split or is_halved else patterns.measure)(flat_image)
         flat = flat.detach().view(self.group_count, -1)[:, : self.group_size]
@@ -96,6 +106,11 @@ class ScanGeometry:
     def dc_index(self) -> int | None:
         """The index of the constant pattern among the M values, or None."""
         return None if self.dc_group is None else self.dc_group * self.values_per_group
+
+    @property
+    def has_free_flux(self) -> bool:
+        """Whether one value is the flux, which the prior leaves free and no other value sees."""
+        return self.is_diagonal and self.dc_group is not None
 
     @property
     def is_stack(self) -> bool:
@@ -139,7 +154,9 @@ class ScanGeometry:
     def is_random(self) -> bool:
         """Whether all patterns look alike to the prior, so that any image gives normal values."""
         variances = self.prior_variances.value
-        return not self.is_diagonal and bool(variances.max() < _MAX_RANDOM_VARIANCE_RATIO * variances.median())
+        return not self.is_diagonal and bool(
+            variances.max() < _MAX_RANDOM_VARIANCE_RATIO * variances.median()
+        )
 
     @cached_property
     @run_untraced
@@ -156,7 +173,7 @@ class ScanGeometry:
     @property
     def has_signed_pairs(self) -> bool:
         """Whether each value is the difference of two readings, or was recorded as such."""
-        return len(self.patterns.demodulation) == 2 and self.layout != "single"
+        return self.displayed_group[0] == 2 and self.layout != "single"
 
     @cached_property
     @run_untraced
@@ -179,12 +196,6 @@ class ScanGeometry:
         flat = self.patterns.split(torch.ones(self.patterns.shape, dtype=torch.float64))
         sums = flat.view(-1, len(weights)).sum(1).repeat_interleave(weights.shape[1])
         return CachedTensor(sums[:1] if self.patterns.has_redundant_sums else sums)
-
-    @property
-    def sum_factor(self) -> float:
-        return float(self.patterns.demodulation.square().mean())
-
-    gaussian_factor = 1.0
 
     @cached_property
     @run_untraced
@@ -225,7 +236,7 @@ class ScanGeometry:
             return counts.unflatten(1, (self.repeat_count, self.group_size, -1)).mT
         return counts.unflatten(1, (self.repeat_count, -1, self.group_size))
 
-    def to_groups(self, readings: Array) -> Array:
+    def to_groups(self, readings: NDArray[Element]) -> NDArray[Element]:
         """View readings ``(..., T)`` as ``(..., P, R, G)``, so that the long axis is the last."""
         shape = (*readings.shape[:-1], self.repeat_count)
         if self.layout == "blocks":
@@ -233,7 +244,7 @@ class ScanGeometry:
         groups = readings.reshape(*shape, self.group_count, self.group_size)
         return groups.swapaxes(-1, -2).swapaxes(-2, -3)
 
-    def to_sequence(self, groups: Array) -> Array:
+    def to_sequence(self, groups: NDArray[Element]) -> NDArray[Element]:
         """Invert :meth:`to_groups`; the last three axes may be broadcast."""
         readings = np.empty((*groups.shape[:-3], self.reading_count), groups.dtype)
         self.to_groups(readings)[...] = groups
@@ -241,7 +252,9 @@ class ScanGeometry:
 
     def modulate_values(self, values: Array) -> Array:
         """Convert ``(..., M)`` values to their part of the readings ``(..., T)``."""
-        groups = self.modulation @ values.reshape(*values.shape[:-1], self.group_count, -1).swapaxes(-1, -2)
+        groups = self.modulation @ values.reshape(
+            *values.shape[:-1], self.group_count, -1
+        ).swapaxes(-1, -2)
         return self.to_sequence(groups[..., None, :])
 
     @cached_property
@@ -250,15 +263,21 @@ class ScanGeometry:
         return self.to_sequence(self.flat_readings.T[:, None])
 
     @cached_property
+    def times(self) -> NDArray[np.int64]:
+        """``(P, R, G)``: the index of each reading in the order of acquisition."""
+        return self.to_groups(np.arange(self.reading_count))
+
+    @cached_property
     def dark_times(self) -> NDArray[np.int64]:
         """The indices of the readings without light."""
-        times = self.to_groups(np.arange(self.reading_count))
-        return times[0, :0, 0] if self.dark_phase is None else times[self.dark_phase, :, self.dc_group]
+        if self.dark_phase is None:
+            return self.times[0, :0, 0]
+        return self.times[self.dark_phase, :, self.dc_group]
 
     @cached_property
     def is_dc_reading(self) -> Mask:
         """``(T,)``: whether each reading belongs to the group of the constant pattern."""
-        return self.to_sequence(np.arange(self.group_count)[None, None] == self.dc_group) > 0
+        return self.to_sequence(np.arange(self.group_count)[None, None] == self.dc_group)
 
 
 def _build_geometry_table(_cache: OperatorCache) -> dict[tuple[str, int], ScanGeometry]:

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.diagnostics import Diagnostic
+from spyrit_deepem.calibration.evidence import compute_image_evidence
+from spyrit_deepem.calibration.plausibility import LinearImages, compute_roughness
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.orders import NAMED_ORDERS, resolve_order
 from spyrit_deepem.operators.transforms import (
@@ -22,6 +25,7 @@ from spyrit_deepem.operators.transforms import (
     get_cosine_to_walsh_transform,
 )
 from spyrit_deepem.solvers.cache import OperatorCache
+from spyrit_deepem.utils.tensors import generate_fixed_signs
 
 #: Fewer measurements cannot show a structure, and more add no certainty.
 _MIN_MEASUREMENT_COUNT = 128
@@ -55,6 +59,10 @@ _MIN_LARGE_COUNT = 8
 #: The large measurements of a lattice of points are equal. In a natural image, the largest exceeds
 #: their median by at least this factor.
 _MIN_LARGE_RANGE = 2.5
+#: A value with this signal-to-noise ratio, in variance, shows structure. Each such value of a real
+#: image lowers its roughness by at least three times the second constant.
+_MIN_SIGNAL_RATIO = 3.0
+_MIN_STRUCTURE_GAIN = 0.15
 
 
 def _find_related_rows(
@@ -196,6 +204,39 @@ def _select_values(measurements: Measurements, count: int) -> Tensor:
     return (values / scale).nan_to_num().float()
 
 
+@torch.no_grad()
+def _check_structure(measurements: Measurements, cache: OperatorCache) -> tuple[Diagnostic, ...]:
+    """Suspect the patterns if they give no more of an image than random ones do."""
+    stride = math.ceil(len(measurements) / _SAMPLED_IMAGE_COUNT)
+    row = stride * int(measurements.values[::stride].abs().sum(1).argmax())
+    images = LinearImages(measurements[row : row + 1], cache)
+    detail = images.detail
+    variances = cache.step.get_contrast_variances(detail)
+    if cache.step.system.is_nearly_diagonal:
+        # Random signs keep the spectrum of a Fourier scan, and destroy its edges.
+        count = int((variances > _MIN_SIGNAL_RATIO * images.relative_noise).sum())
+        energy = detail[0, variances.argsort()].square()
+        if (
+            count < 2 * _MIN_MEASUREMENT_COUNT
+            or 2 * energy[: len(energy) // 2].sum() > energy.sum() / 4
+        ):
+            return ()
+        signs = generate_fixed_signs((2, detail.shape[1]), detail)
+        roughness = compute_roughness(
+            images.reconstruct_values(torch.cat([detail, signs * detail]))
+        )
+        score = float(roughness[1:].mean()) / count
+        is_suspect = score < _MIN_STRUCTURE_GAIN
+    else:
+        evidence = compute_image_evidence(torch.cat([detail, detail.flip(1)]), cache)
+        score = float(evidence[0] - evidence[1])
+        is_suspect = score < DECISIVE_LOG_EVIDENCE and bool(
+            images.mean.square() * cache.operator.pixel_count < detail.square().mean()
+        )
+    description = "wrong patterns or order, or no light; structure of the image over chance"
+    return (Diagnostic("wrong_order", description, False, score),) if is_suspect else ()
+
+
 def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tuple[Diagnostic, ...]:
     """Test whether the measurements belong to the patterns in their given order.
 
@@ -207,8 +248,10 @@ def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tup
         One suspected diagnostic of the kind ``"wrong_order"``, or none.
     """
     basis = cache.operator.walsh_basis
-    if basis is None or basis.count < _MIN_MEASUREMENT_COUNT:
+    if cache.operator.count < _MIN_MEASUREMENT_COUNT or cache.operator.is_permutation:
         return ()
+    if basis is None:
+        return _check_structure(measurements, cache)
     values = _select_values(measurements, _MAX_MEASUREMENT_COUNT)
     clipped_values = values.clamp(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
     given_score = abs(cache.get_or_build(_build_given_test).compute_scores(clipped_values)[0])

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
+from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
-from spyrit_deepem.calibration.conversion.face_value import convert_at_face_value, pool_where_equal, compute_own_variance
+from spyrit_deepem.calibration.conversion.face_value import convert_at_face_value, pool_where_equal
 from spyrit_deepem.calibration.conversion.lines import build_line_cache, join_rows, separate_rows
 from spyrit_deepem.calibration.conversion.matrix_free import convert_matrix_free_readings
-from spyrit_deepem.calibration.conversion.measurements import merge_flux
-from spyrit_deepem.calibration.cube import average_channels, calibrate_channels, repair_cube, to_array
+from spyrit_deepem.calibration.conversion.measurements import convert_summary, merge_flux
+from spyrit_deepem.calibration.cube import calibrate_cubes
 from spyrit_deepem.calibration.diagnostics import build_diagnostic, merge_diagnostics
 from spyrit_deepem.calibration.geometry import ScanGeometry, get_geometry
 from spyrit_deepem.calibration.noise.choice import find_exact_rows
@@ -21,10 +20,9 @@ from spyrit_deepem.calibration.order_check import check_pattern_order
 from spyrit_deepem.calibration.output import Calibration
 from spyrit_deepem.calibration.plausibility import LinearImages
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
-from spyrit_deepem.calibration.repair import ScanRepair
-from spyrit_deepem.calibration.scans import convert_repair, convert_rows, replace_rows
+from spyrit_deepem.calibration.scans import calibrate_scans, screen_scans
 from spyrit_deepem.calibration.screening import find_suspect_scans
-from spyrit_deepem.calibration.summary import Summary, demodulate_groups, sum_phases, summarize_counts
+from spyrit_deepem.calibration.summary import demodulate_groups, sum_phases, summarize_counts
 from spyrit_deepem.operators.base import Patterns
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.utils.chunks import concatenate_records
@@ -35,15 +33,6 @@ __all__ = ["Calibration", "calibrate"]
 
 #: Without a reading of the mean, this fraction of the pixels is taken to be black.
 _BLACK_FRACTION = 0.02
-
-
-def _screen_scans(readings: Readings, geometry: ScanGeometry) -> tuple[Summary, Calibration, Tensor]:
-    summary = summarize_counts(readings.counts, geometry, readings.precision)
-    calibration = convert_rows(summary, readings, geometry, True, is_spectral=False)
-    is_suspect = find_suspect_scans(summary, calibration.measurements, geometry, True, readings.is_nonnegative)
-    if geometry.is_testable or geometry.has_sums:
-        is_suspect |= (summary.relative_variance != 1).any(1)
-    return summary, calibration, is_suspect
 
 
 def _reduce_unequal_groups(readings: Readings, geometry: ScanGeometry) -> tuple[Readings, Tensor]:
@@ -73,63 +62,59 @@ def screen_readings(readings: Readings, cache: OperatorCache) -> tuple[Measureme
         differences, mean = _reduce_unequal_groups(readings, geometry)
         measurements, is_suspect = screen_readings(differences, cache)
         return merge_flux(measurements, mean, geometry, True), is_suspect
-    summary, calibration, is_suspect = _screen_scans(readings, geometry)
+    summary, calibration, is_suspect = screen_scans(readings, geometry)
     if geometry.has_sums and readings.detector is None:
         is_suspect = is_suspect | find_exact_rows(summary, geometry)[:, 0]
     return calibration.measurements, is_suspect | ~readings.counts.sum(1).isfinite()
 
 
-def _calibrate_scans(readings: Readings, geometry: ScanGeometry) -> Calibration:
-    _, calibration, is_suspect = _screen_scans(readings, geometry)
-
-    def calibrate_row(row: int) -> Calibration | None:
-        scan = readings[row : row + 1]
-        repair = ScanRepair.run_if_possible(to_array(scan.counts)[0], geometry, scan.detector, scan.is_nonnegative)
-        return None if repair is None else convert_repair(repair, scan, is_spectral=False)
-
-    return replace_rows(calibration, is_suspect, calibrate_row)
-
-
-def _calibrate_cubes(readings: Readings, geometry: ScanGeometry, channel_count: int) -> Calibration:
-    summary = summarize_counts(readings.counts, geometry, readings.precision)
-    mean_counts, light = average_channels(readings.counts, summary, geometry, channel_count)
-    is_suspect = _screen_scans(replace(readings, counts=mean_counts.flatten(0, 1), detector=None), geometry)[2].view(-1, 2).any(1)
-    mean_counts = mean_counts[:, 0]
-    if not is_suspect.any():
-        return calibrate_channels(readings, summary, geometry, channel_count)
-    parts = []
-    for index in range(len(mean_counts)):
-        start = index * channel_count
-        cube = readings[start : start + channel_count]
-        part = repair_cube(cube, mean_counts[index], light[index], geometry) if is_suspect[index] else _calibrate_cubes(cube, geometry, channel_count)
-        parts.append(replace(part, diagnostics=tuple(item.offset_images(start) for item in part.diagnostics)))
-    return concatenate_records(parts)
-
-
-def _calibrate_without_corrections(readings: Readings, geometry: ScanGeometry, is_spectral: bool) -> Calibration:
+def _convert_as_read(readings: Readings, geometry: ScanGeometry, is_spectral: bool) -> Measurements:
     """Take the readings as they are. Where their sums are more than noise, the spectrum gives it."""
     summary = summarize_counts(readings.counts, geometry, readings.precision)
-    calibration = convert_rows(summary, readings, geometry, False, is_spectral)
+    arguments = (geometry, readings.detector, readings.precision, False, is_spectral)
+    measurements = convert_summary(summary, *arguments)[0]
     if readings.detector is not None or not geometry.has_sums or torch.compiler.is_exporting():
-        return calibration
-    is_suspect = find_suspect_scans(summary, calibration.measurements, geometry, False, False)
+        return measurements
+    is_suspect = find_suspect_scans(summary, measurements, geometry, False, False, is_as_read=False)
     if not is_suspect.any():
-        return calibration
-    other = convert_rows(replace(summary, is_ideal=False), readings, geometry, False, is_spectral)
+        return measurements
+    others = convert_summary(replace(summary, is_ideal=False), *arguments)[0]
     order = torch.arange(len(readings), device=is_suspect.device) + len(readings) * is_suspect
-    return replace(calibration, measurements=concatenate_records([calibration.measurements, other.measurements])[order])
+    return concatenate_records([measurements, others])[order]
 
 
-def _calibrate_unequal_groups(readings: Readings, geometry: ScanGeometry, options: CalibrationOptions, channel_count: int) -> Calibration:
-    """Calibrate pairs whose sums depend on the image: by their differences, and the total light."""
+def _weigh_photon_counts(
+    measurements: Measurements, readings: Readings, cache: OperatorCache
+) -> Measurements:
+    """Give each pixel of a point scan its own shot noise, if the scan is of a photon counter."""
     detector = readings.detector
-    if detector is not None:
+    if detector is None:
+        ratio = measurements.mean_variance / measurements.mean
+        is_count = (readings.counts.nan_to_num() % 1 == 0).all() and 1 / 2 < ratio.median() < 2
+        if not is_count:
+            return measurements
+        detector = Detector().broadcast_to_rows((len(readings),), readings.counts)
+    return convert_matrix_free_readings(replace(readings, detector=detector), cache)
+
+
+def _calibrate_unequal_groups(
+    readings: Readings, geometry: ScanGeometry, options: CalibrationOptions, channel_count: int
+) -> Calibration:
+    """Calibrate pairs whose sums depend on the image: by their differences, and the total light."""
+    if readings.detector is not None:
         return Calibration.from_measurements(convert_at_face_value(readings, geometry, None))
     differences, mean = _reduce_unequal_groups(readings, geometry)
     calibration = _calibrate_patterns(differences, geometry.cache, options, channel_count)
-    times = geometry.to_groups(np.arange(geometry.reading_count))[0].ravel()
-    diagnostics = [replace(item, indices=(*times[list(item.indices)].tolist(),)) for item in calibration.diagnostics]
-    return replace(calibration, measurements=merge_flux(calibration.measurements, mean, geometry, True), diagnostics=tuple(diagnostics))
+    times = geometry.times[0].ravel()
+    diagnostics = [
+        replace(item, indices=(*times[list(item.indices)].tolist(),))
+        for item in calibration.diagnostics
+    ]
+    return replace(
+        calibration,
+        measurements=merge_flux(calibration.measurements, mean, geometry, True),
+        diagnostics=tuple(diagnostics),
+    )
 
 
 def _estimate_unknown_means(calibration: Calibration, geometry: ScanGeometry) -> Calibration:
@@ -137,49 +122,72 @@ def _estimate_unknown_means(calibration: Calibration, geometry: ScanGeometry) ->
     measurements = calibration.measurements
     is_unknown = (measurements.mean[:, 0] == 0) & ~measurements.is_empty
     if geometry.dc_index is not None:
-        is_unknown &= measurements.variance.expand_as(measurements.values)[:, geometry.dc_index].isinf()
+        is_unknown &= measurements.variance.expand_as(measurements.values)[
+            :, geometry.dc_index
+        ].isinf()
     if not is_unknown.any():
         return calibration
     with torch.no_grad():
         pixels = LinearImages(measurements, geometry.cache).contrast.flatten(1)
         darkest = pixels.kthvalue(1 + int(_BLACK_FRACTION * pixels.shape[1]), keepdim=True).values
     mean = measurements.mean.where(~is_unknown[:, None], -darkest)
-    diagnostics = [
-        build_diagnostic("unknown_mean", mean[row, 0].detach(), corrected=False).offset_images(row)
-        for row in is_unknown.nonzero()[:, 0].tolist()
-    ]
-    return replace(calibration, measurements=replace(measurements, mean=mean), diagnostics=(*calibration.diagnostics, *diagnostics))
+    calibration = replace(calibration, measurements=replace(measurements, mean=mean))
+    return calibration.report_rows("unknown_mean", is_unknown, mean[:, 0], corrected=False)
 
 
-def _report_missing_readings(calibration: Calibration, counts: Tensor, geometry: ScanGeometry) -> Calibration:
+def _report_missing_readings(
+    calibration: Calibration, counts: Tensor, geometry: ScanGeometry
+) -> Calibration:
     is_missing = ~counts.isfinite()
     missing_counts = is_missing.sum(1)
-    is_saturated = 2 * missing_counts > counts.shape[1]
-    diagnostic = build_diagnostic("missing_readings", missing_counts.max(), is_missing.any(0).nonzero()[:, 0].tolist())
-    diagnostics = [replace(diagnostic, images=(*missing_counts.nonzero()[:, 0].tolist(),))] if is_missing.any() else []
-    if is_saturated.any() and geometry.has_level:
-        diagnostic = build_diagnostic("mostly_saturated", missing_counts.max() / counts.shape[1], corrected=False)
-        diagnostics.append(replace(diagnostic, images=(*is_saturated.nonzero()[:, 0].tolist(),)))
+    indices = is_missing.any(0).nonzero()[:, 0].tolist()
+    diagnostic = build_diagnostic("missing_readings", missing_counts.max(), indices)
+    diagnostics = [replace(diagnostic, images=(*missing_counts.nonzero()[:, 0].tolist(),))] * bool(
+        indices
+    )
     group_counts = geometry.group_counts(is_missing).any(3).sum((1, 2))
-    return replace(calibration, missing_count=group_counts, diagnostics=(*diagnostics, *calibration.diagnostics))
+    return replace(
+        calibration,
+        missing_count=group_counts,
+        diagnostics=(*diagnostics, *calibration.diagnostics),
+    )
 
 
-def _calibrate_patterns(readings: Readings, cache: OperatorCache, options: CalibrationOptions, channel_count: int) -> Calibration:
+def _calibrate_patterns(
+    readings: Readings, cache: OperatorCache, options: CalibrationOptions, channel_count: int
+) -> Calibration:
     """Calibrate scans, of which each ``channel_count`` consecutive ones share a rig."""
     geometry = get_geometry(cache, readings.layout, readings.counts.shape[1])
     if options.face_value:
-        return Calibration.from_measurements(convert_at_face_value(readings, geometry, options.pool_variance))
-    if readings.layout in SPLIT_LAYOUTS and not geometry.has_sums:
+        return Calibration.from_measurements(
+            convert_at_face_value(readings, geometry, options.pool_variance)
+        )
+    if geometry.group_size > 1 and not geometry.has_sums:
         calibration = _calibrate_unequal_groups(readings, geometry, options, channel_count)
     elif not options.corrections:
-        calibration = _calibrate_without_corrections(readings, geometry, options.spectral)
+        calibration = Calibration.from_measurements(
+            _convert_as_read(readings, geometry, options.spectral)
+        )
     elif options.spectral:
-        calibration = _calibrate_cubes(readings, geometry, channel_count)
+        calibration = calibrate_cubes(readings, geometry, channel_count)
     else:
-        calibration = _calibrate_scans(readings, geometry)
+        calibration = calibrate_scans(readings, geometry)
     if torch.compiler.is_exporting():
         return calibration
-    if options.corrections and readings.is_nonnegative and geometry.is_diagonal and not geometry.has_level:
+    if (
+        geometry.patterns.is_permutation
+        and geometry.is_stack
+        and geometry.repeat_count == 1
+        and not calibration.diagnostics
+    ):
+        measurements = _weigh_photon_counts(calibration.measurements, readings, cache)
+        calibration = replace(calibration, measurements=measurements)
+    if (
+        options.corrections
+        and readings.is_nonnegative
+        and geometry.is_diagonal
+        and geometry.layout == "differences"
+    ):
         calibration = _estimate_unknown_means(calibration, geometry)
     if is_all_finite(readings.counts):
         return calibration
@@ -251,6 +259,9 @@ def calibrate(readings: Readings, cache: OperatorCache, options: CalibrationOpti
         cache: The operator that produced them.
         options: The choices of calibration.
 
+    Raises:
+        ValueError: If ``torch.export`` traces the corrections.
+
     Example:
         >>> from spyrit_deepem import HadamardPatterns
         >>> patterns = HadamardPatterns(16, 64)
@@ -260,7 +271,15 @@ def calibrate(readings: Readings, cache: OperatorCache, options: CalibrationOpti
         >>> calibration.diagnostics[0].kind, calibration.diagnostics[0].indices
         ('outliers', (41,))
     """
+    if torch.compiler.is_exporting() and options.corrections and not options.face_value:
+        raise ValueError(
+            "torch.export cannot trace the corrections; pass corrections=False, or use export_onnx"
+        )
     with use_full_precision(readings.counts):
         calibration = _calibrate_counts(readings, cache, options)
     measurements = _convert_units(calibration.measurements, readings, cache)
-    return replace(calibration, measurements=measurements, diagnostics=merge_diagnostics(calibration.diagnostics))
+    return replace(
+        calibration,
+        measurements=measurements,
+        diagnostics=merge_diagnostics(calibration.diagnostics),
+    )

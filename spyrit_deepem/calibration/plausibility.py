@@ -19,6 +19,21 @@ MAX_NEGATIVITY = 0.2
 _MIN_CONTRAST_ENERGY = 30
 #: A noise variance below this fraction of the median prior variance is round-off.
 _MIN_RELATIVE_NOISE = 1e-4
+#: The weight of the unmeasured over the measured energy, in the negativity that ringing causes.
+_RINGING_WEIGHT = 3
+#: Ripples below this fraction of the root mean square gradient do not count.
+_MIN_RELATIVE_RIPPLE = 0.02
+
+
+def _compute_prior_energies(cache: OperatorCache) -> tuple[float, float]:
+    """Compute the factor on the negativity that unmeasured detail explains, and the prior's energy."""
+    values = torch.zeros(1, cache.operator.count)
+    variance = _MIN_RELATIVE_NOISE * cache.step.get_bands(values).variances.value[:, :1].float()
+    probe, image, _ = cache.step.simulate_probe(Measurements(values, variance, values[:, :1]))
+    error = cache.operator.select_visible_pixels(probe - image)
+    return 1 + _RINGING_WEIGHT * float(error.var() / image.var()), float(
+        cache.step.prior.spectrum.sum()
+    )
 
 
 class LinearImages:
@@ -30,14 +45,17 @@ class LinearImages:
 
     Attributes:
         detail: ``(B, M)``: the values minus those of the image mean.
+        mean: ``(B, 1)``: the image means.
         relative_noise: ``(B, 1)``: the noise variance, in units of the prior.
     """
 
     def __init__(self, measurements: Measurements, cache: OperatorCache) -> None:
         self._cache = cache
-        self._mean = measurements.mean
+        self.mean = measurements.mean
         flat_values = measurements.mean * cache.operator.get_flat_response(measurements.values)
-        self.detail = (measurements.values - flat_values).where(measurements.variance < torch.inf, 0)
+        self.detail = (measurements.values - flat_values).where(
+            measurements.variance < torch.inf, 0
+        )
         bands = cache.step.get_bands(self.detail)
         self._variances = bands.variances.cast_like(self.detail)
         self._noise_variance = measurements.mean_variance
@@ -48,23 +66,29 @@ class LinearImages:
     @cached_property
     def contrast(self) -> Tensor:
         """``(B, *shape)``: the images minus their means."""
-        return self.reconstruct_values(self.detail)
-
-    def reconstruct_values(self, values: Tensor) -> Tensor:
-        """Apply the same step to other values, of shape ``(B, M)`` or, if B is 1, ``(C, M)``."""
         system = self._cache.step.system
-        return system.compute_image(system.solve(values, self.relative_noise.expand(len(values), 1)))
+        return system.compute_image(system.solve(self.detail, self.relative_noise))
+
+    def reconstruct_values(self, values: Tensor, row: int = 0) -> Tensor:
+        """Apply the step of one ``row`` to ``(C, M)`` other values."""
+        system = self._cache.step.system
+        return system.compute_image(
+            system.solve(values, self.relative_noise[row].expand(len(values), 1))
+        )
 
     def compute_negativity(self, contrast: Tensor, mean: Tensor | None = None) -> Tensor:
         """Compute the ``(B,)`` energy of the negative pixels, relative to that of the contrast."""
         operator = self._cache.operator
-        mean = self._mean if mean is None else mean
+        mean = self.mean if mean is None else mean
         images = contrast + reshape_to_broadcast(mean, operator.shape)
         negative_energy = operator.select_visible_pixels(images).clamp_max(0).square().sum(1)
-        prior_energy = self._cache.step.prior.spectrum.sum() / self._variances[0, -1]
+        ringing_factor, total_variance = self._cache.get_or_build(_compute_prior_energies)
+        prior_energy = total_variance / self._variances[0, -1]
         noise_energy = _MIN_CONTRAST_ENERGY * prior_energy * self._noise_variance[:, 0]
         total_energy = contrast.square().flatten(1).sum(1) + noise_energy
-        return negative_energy / (total_energy + torch.finfo(total_energy.dtype).tiny)
+        return negative_energy / (
+            ringing_factor * total_energy + torch.finfo(total_energy.dtype).tiny
+        )
 
 
 def compute_roughness(images: Tensor) -> Tensor:
@@ -73,6 +97,10 @@ def compute_roughness(images: Tensor) -> Tensor:
     The density has heavy tails, so that edges and points cost little, and ripples cost much.
     """
     gradients = torch.cat([images.diff(dim=axis).flatten(1) for axis in (-2, -1)], 1).square()
-    scale = gradients[:1].sqrt().mean().square() / 4 + torch.finfo(images.dtype).tiny
+    # The scale is that of the flattest image, where the faintest ripples show.
+    flat_level = gradients.kthvalue(1 + gradients.shape[1] // 3).values.amin()
+    scale = (
+        flat_level + _MIN_RELATIVE_RIPPLE**2 * gradients[:1].mean() + torch.finfo(images.dtype).tiny
+    )
     costs = (gradients / scale).log1p().sum(1) / 2
     return costs - costs[0]

@@ -8,71 +8,132 @@ from torch import Tensor
 
 from spyrit_deepem.calibration.conversion.measurements import convert_summary
 from spyrit_deepem.calibration.diagnostics import build_diagnostic
-from spyrit_deepem.calibration.geometry import ScanGeometry
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.output import get_lamp_drift
+from spyrit_deepem.calibration.model.repair import ScanRepair, repair_scan
+from spyrit_deepem.calibration.model.state import FitPrior
 from spyrit_deepem.calibration.output import Calibration
 from spyrit_deepem.calibration.readings import Readings
-from spyrit_deepem.calibration.repair import ScanRepair
+from spyrit_deepem.calibration.screening import find_suspect_scans
 from spyrit_deepem.calibration.summary import Summary, summarize_counts
 from spyrit_deepem.utils.chunks import concatenate_records, map_records
 
+#: A scan is mostly saturated if it lacks this fraction of its readings, or if it lacks some and the
+#: response has lost this fraction of an ordinary reading.
+_SATURATED_FRACTION = 0.5
+_SATURATED_LOSS = 0.25
+#: The relative variance of the values that the rest of such a scan gives.
+_SATURATED_VARIANCE = 0.25
+
+
+def convert_to_array(tensor: Tensor) -> Array:
+    """Copy a tensor to the float64 NumPy array in which the model is fitted."""
+    return tensor.detach().cpu().double().numpy()
+
+
+def get_default_dark(readings: Readings) -> Array:
+    """Return the ``(B, 1)`` declared dark level, or zero."""
+    detector = readings.detector
+    return convert_to_array(torch.zeros(len(readings), 1) if detector is None else detector.dark)
+
 
 def convert_rows(
-    summary: Summary, readings: Readings, geometry: ScanGeometry, corrections: bool, is_spectral: bool
+    summary: Summary, readings: Readings, geometry: ScanGeometry, is_spectral: bool
 ) -> Calibration:
     """Convert a summary to measurements, and report the scans that overrule their detector."""
     measurements, mismatch = convert_summary(
-        summary, geometry, readings.detector, readings.precision, corrections, is_spectral
+        summary, geometry, readings.detector, readings.precision, True, is_spectral
     )
     calibration = Calibration.from_measurements(measurements)
-    if readings.detector is None or not corrections or torch.compiler.is_exporting():
+    if readings.detector is None or torch.compiler.is_exporting():
         return calibration
-    diagnostics = [
-        build_diagnostic("noise_mismatch", mismatch[row, 0]).offset_images(row)
-        for row in mismatch.isfinite().nonzero()[:, 0].tolist()
-    ]
-    return replace(calibration, diagnostics=tuple(diagnostics))
+    return calibration.report_rows("noise_mismatch", mismatch[:, 0].isfinite(), mismatch[:, 0])
 
 
-def move_to_device(summary: Summary, like: Tensor) -> Summary:
-    """Move the result of a fit, which is in float64 on the CPU, to the device of the counts."""
-    return map_records(lambda tensor: tensor.to(like.device, like.dtype if tensor.is_floating_point() else None), summary)
+def transfer_summary(summary: Summary, repair: ScanRepair, counts: Tensor) -> Summary:
+    """Move the summary of a fit to the device of the counts, and let gradients reach those.
 
+    The corrections of ``repair`` are constants for the gradients.
+    """
 
-def attach_gradient(summary: Summary, repair: ScanRepair, counts: Tensor) -> Summary:
-    """Let gradients reach the counts, as if the corrections of ``repair`` were constants."""
+    def move_tensor(tensor: Tensor) -> Tensor:
+        return (tensor.to(counts.dtype) if tensor.is_floating_point() else tensor).to(counts.device)
+
+    summary = map_records(move_tensor, summary)
     if not counts.requires_grad:
         return summary
-    sources = torch.from_numpy(repair.sequence.sources).to(counts.device)
-    gain = repair.sequence.signs / repair.fit.modulation.compute_gain(repair.fit.baseline.level)
-    arranged = counts[:, sources] * torch.from_numpy(gain).to(counts.dtype).to(counts.device)
-    values = summarize_counts(arranged, repair.geometry, counts.dtype).values
+    state = repair.state
+    gain = repair.sequence.signs / state.modulation.compute_gain(state.baseline.level)
+    arranged = counts[:, move_tensor(torch.from_numpy(repair.sequence.sources))]
+    arranged = arranged * move_tensor(torch.from_numpy(gain))
+    values = summarize_counts(arranged, state.geometry, counts.dtype).values
     is_used = summary.relative_variance < torch.inf
     return replace(summary, values=summary.values + (values - values.detach()) * is_used)
 
 
 def convert_repair(repair: ScanRepair, readings: Readings, is_spectral: bool) -> Calibration:
     """Convert the repair of one scan to its calibration, on the device of its ``readings``."""
-    summary = attach_gradient(move_to_device(repair.summary, readings.counts), repair, readings.counts)
-    calibration = convert_rows(summary, readings, repair.geometry, True, is_spectral)
-    return replace(
-        calibration,
-        drift=calibration.drift + repair.drift,
-        diagnostics=(*repair.list_diagnostics(), *calibration.diagnostics),
+    state = repair.state
+    summary = transfer_summary(repair.summary, repair, readings.counts)
+    calibration = convert_rows(summary, readings, state.geometry, is_spectral)
+    diagnostics = [*repair.diagnostics, *calibration.diagnostics]
+    measurements = calibration.measurements
+    missing_fraction = 1 - float(readings.counts.isfinite().float().mean())
+    loss = sum(item.size for item in diagnostics if item.kind == "nonlinear_response")
+    is_saturated = missing_fraction > _SATURATED_FRACTION or (
+        missing_fraction and loss > _SATURATED_LOSS
     )
+    if is_saturated and is_spectral:
+        # Only the darkest readings remain, or the response is extrapolated from them.
+        flat_values = measurements.mean * state.geometry.patterns.get_flat_response(
+            measurements.mean
+        )
+        error = _SATURATED_VARIANCE * (measurements.values - flat_values).detach().square().mean()
+        measurements = replace(measurements, variance=measurements.variance + error)
+        diagnostics.append(
+            build_diagnostic("mostly_saturated", max(missing_fraction, loss), corrected=False)
+        )
+    drift = calibration.drift + get_lamp_drift(state)
+    return Calibration(measurements, drift, calibration.missing_count, tuple(diagnostics))
 
 
 def replace_rows(
-    calibration: Calibration, is_replaced: Tensor, calibrate_row: Callable[[int], Calibration | None]
+    calibration: Calibration,
+    is_replaced: Tensor,
+    calibrate_row: Callable[[int], Calibration | None],
 ) -> Calibration:
     """Replace the rows that ``is_replaced`` selects, unless ``calibrate_row`` returns None."""
-    parts = {row: calibrate_row(row) for row in is_replaced.nonzero()[:, 0].tolist()}
-    rows = [row for row, part in parts.items() if part is not None]
-    if not rows:
+    results = ((row, calibrate_row(row)) for row in is_replaced.nonzero()[:, 0].tolist())
+    parts = {row: part.offset_images(row) for row, part in results if part is not None}
+    if not parts:
         return calibration
-    diagnostics = [item for item in calibration.diagnostics if item.images[0] not in rows]
-    for row in rows:
-        diagnostics += [item.offset_images(row) for item in parts[row].diagnostics]
+    kept = tuple(item for item in calibration.diagnostics if item.images[0] not in parts)
+    merged = concatenate_records([replace(calibration, diagnostics=kept), *parts.values()])
     order = torch.arange(len(is_replaced), device=is_replaced.device)
-    order[rows] = len(order) + torch.arange(len(rows), device=order.device)
-    merged = concatenate_records([calibration, *(parts[row] for row in rows)])
-    return replace(map_records(lambda tensor: tensor[order], merged), diagnostics=tuple(diagnostics))
+    order[list(parts)] = len(order) + torch.arange(len(parts), device=order.device)
+    return replace(
+        map_records(lambda tensor: tensor[order], merged), diagnostics=merged.diagnostics
+    )
+
+
+def screen_scans(readings: Readings, geometry: ScanGeometry) -> tuple[Summary, Calibration, Tensor]:
+    """Calibrate scans as an ideal rig's, and find the ``(B,)`` scans that are not."""
+    summary = summarize_counts(readings.counts, geometry, readings.precision)
+    calibration = convert_rows(summary, readings, geometry, is_spectral=False)
+    is_suspect = find_suspect_scans(
+        summary, calibration.measurements, geometry, True, readings.is_nonnegative
+    )
+    return summary, calibration, is_suspect
+
+
+def calibrate_scans(readings: Readings, geometry: ScanGeometry) -> Calibration:
+    """Calibrate independent scans."""
+    _, calibration, is_suspect = screen_scans(readings, geometry)
+
+    def calibrate_row(row: int) -> Calibration | None:
+        scan = readings[row : row + 1]
+        prior = FitPrior(get_default_dark(scan).item())
+        repair = repair_scan(convert_to_array(scan.counts[0]), geometry, prior, scan.is_nonnegative)
+        return None if repair is None else convert_repair(repair, scan, is_spectral=False)
+
+    return replace_rows(calibration, is_suspect, calibrate_row)

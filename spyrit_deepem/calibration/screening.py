@@ -13,7 +13,7 @@ from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.evidence import compute_image_evidence, remove_flat_values
 from spyrit_deepem.calibration.geometry import ScanGeometry
 from spyrit_deepem.calibration.noise.choice import find_exact_rows
-from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages
+from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages, compute_roughness
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
 from spyrit_deepem.calibration.summary import Summary
 
@@ -22,7 +22,7 @@ _ALARM_RATE = 20.0
 #: The number of consecutive groups whose mean and energy are tested together.
 _WINDOW_SIZE = 16
 #: The values of real images have heavy tails, which raise their thresholds by this factor.
-_IMAGE_TAIL_FACTOR = 2.5
+_IMAGE_TAIL_FACTOR = 6.0
 #: Flicker within this many cycles per group of the alternation of a pair cancels in the sums.
 _CANCELLED_FREQUENCY = 0.1
 
@@ -34,7 +34,7 @@ def _get_limit(degrees_of_freedom: int = 1, trial_count: int = 1) -> float:
 def _compute_peak_power(sequences: Tensor, max_frequency: float = 0.5) -> Tensor:
     """Compute the peak of the summed periodograms of ``(B, K, n)`` sequences, over its limit."""
     bin_count = 1 + int(max_frequency * sequences.shape[2])
-    spectrum = torch.view_as_real(torch.fft.rfft(sequences)[..., :bin_count]).square()
+    spectrum = torch.view_as_real(torch.fft.rfft(sequences))[:, :, :bin_count].square()
     power = (spectrum[..., 0] + spectrum[..., 1]).sum(1).amax(1, keepdim=True)
     degrees_of_freedom = 2 * sequences.shape[1]
     energy = sequences.square().flatten(1).sum(1, keepdim=True)
@@ -47,10 +47,15 @@ def _score_correlation(scores: Tensor, column: Tensor) -> Tensor:
     return (scores * column).sum(1, keepdim=True).square() / (_get_limit() * energy)
 
 
+def _split_windows(values: Tensor) -> Tensor:
+    window_count = values.shape[1] // _WINDOW_SIZE
+    return values[:, : window_count * _WINDOW_SIZE].unflatten(1, (window_count, -1))
+
+
 def _score_locally(scores: Tensor, peak_limit: Tensor | float) -> Tensor:
     """Score outliers, bursts and local offsets in ``(B, n)`` values of unit variance."""
-    window_count = scores.shape[1] // _WINDOW_SIZE
-    windows = scores[:, : window_count * _WINDOW_SIZE].unflatten(1, (window_count, -1))
+    windows = _split_windows(scores)
+    window_count = windows.shape[1]
     statistics = [
         scores.square() / peak_limit,
         windows.square().sum(2) / _get_limit(_WINDOW_SIZE, window_count),
@@ -60,19 +65,27 @@ def _score_locally(scores: Tensor, peak_limit: Tensor | float) -> Tensor:
 
 
 def _standardize(values: Tensor) -> Tensor:
-    """Divide by a standard deviation that outliers inflate less than the root mean square."""
-    return values / (math.sqrt(math.pi / 2) * values.abs().mean(1, keepdim=True))
+    """Divide by the standard deviation of the median window, which faults do not inflate."""
+    energy = _split_windows(values).square().mean(2)
+    return values * energy.topk(1 + energy.shape[1] // 2).values[:, -1:].rsqrt()
 
 
-def _score_redundancy(summary: Summary, geometry: ScanGeometry, detail: Tensor, checks_rig: bool) -> list[Tensor]:
+def _score_redundancy(
+    summary: Summary, geometry: ScanGeometry, detail: Tensor, checks_rig: bool
+) -> list[Tensor]:
     """Score the combinations of the readings that are pure noise on an ideal rig."""
     residual = summary.residual
     count = residual.shape[1]
     scores = residual * residual.square().mean(1, keepdim=True).rsqrt()
     std_count = math.sqrt(_get_limit(1, count))
-    skewness = (summary.scatter.sqrt() / (geometry.group_size * summary.level.abs().to(residual))).clamp_max(2)
+    skewness = (
+        summary.scatter.sqrt() / (geometry.group_size * summary.level.abs().to(residual))
+    ).clamp_max(2)
     peak_limit = (std_count + geometry.has_sums * skewness * std_count**2 / 6).square()
-    statistics = [_score_locally(scores, peak_limit), _score_correlation(scores[:, 1:], scores[:, :-1])]
+    statistics = [
+        _score_locally(scores, peak_limit),
+        _score_correlation(scores[:, 1:], scores[:, :-1]),
+    ]
     if not geometry.has_sums:
         return [*statistics, _compute_peak_power(residual[:, None])]
     trend = geometry.trend_basis.cast_like(scores)
@@ -106,17 +119,23 @@ def _score_values(images: LinearImages, geometry: ScanGeometry, checks_rig: bool
         scores = _standardize(scores)
         statistics.append(_score_locally(scores, _get_limit(1, scores.shape[1])) / tail_factor)
     if checks_rig and geometry.layout == "single":
-        statistics.append(_score_correlation(_standardize(dual[:, 1:]), dual[:, :-1]) / tail_factor)
+        lag_scores = dual[:, 1:] * dual.square().mean(1, keepdim=True).rsqrt()
+        statistics.append(_score_correlation(lag_scores, dual[:, :-1]) / math.sqrt(tail_factor))
     if checks_rig:
         max_frequency = _CANCELLED_FREQUENCY if geometry.group_size == 2 else 0.5
         sequences = dual.unflatten(1, (geometry.group_count, -1)).mT
-        statistics.append(_compute_peak_power(sequences, max_frequency))
+        # With sums, this is only the second test of a flicker, and can be less sensitive.
+        statistics.append(
+            _compute_peak_power(sequences, max_frequency) / (1 + 0.7 * geometry.has_sums)
+        )
     return statistics
 
 
-def _score_sequence(measurements: Measurements, detail: Tensor, geometry: ScanGeometry) -> Tensor:
+def _score_sequence(
+    measurements: Measurements, images: LinearImages, geometry: ScanGeometry
+) -> Tensor:
     """Score a few of the discrete hypotheses; any shift makes one of them more probable."""
-    values = detail if geometry.is_diagonal else measurements.values
+    values = images.detail if geometry.is_diagonal else measurements.values
     size = geometry.values_per_group
     candidates = [values]
     for start in (size, size * (geometry.group_count // 4)):
@@ -126,9 +145,20 @@ def _score_sequence(measurements: Measurements, detail: Tensor, geometry: ScanGe
         candidates.append(values * geometry.alternating_signs.cast_like(values))
     stacked = torch.stack(candidates, 1).flatten(0, 1)
     if not geometry.is_diagonal:
-        stacked = remove_flat_values(stacked, torch.ones_like(stacked, dtype=torch.bool), geometry)[0]
+        stacked = remove_flat_values(stacked, torch.ones_like(stacked, dtype=torch.bool), geometry)[
+            0
+        ]
     evidence = compute_image_evidence(stacked, geometry.cache).view(len(values), -1)
-    return (evidence[:, 1:] - evidence[:, :1]) / (DECISIVE_LOG_EVIDENCE * 0.7)
+    scores = (evidence[:, 1:] - evidence[:, :1]).amax(1, keepdim=True) / (DECISIVE_LOG_EVIDENCE / 2)
+    if torch.compiler.is_exporting() or geometry.is_random:
+        return scores
+    # Many scenes have that much evidence by chance, but no smoother image.
+    for row in (scores[:, 0] > 1).nonzero()[:, 0].tolist():
+        roughness = compute_roughness(
+            images.reconstruct_values(stacked.unflatten(0, evidence.shape)[row], row)
+        )
+        scores[row] = -roughness.min() / (DECISIVE_LOG_EVIDENCE / 2)
+    return scores
 
 
 @torch.no_grad()
@@ -138,8 +168,9 @@ def find_suspect_scans(
     geometry: ScanGeometry,
     checks_rig: bool,
     is_nonnegative: bool,
+    is_as_read: bool = True,
 ) -> Tensor:
-    """Find the ``(B,)`` complete scans that differ from an ideal rig's.
+    """Find the ``(B,)`` scans that differ from an ideal rig's.
 
     Args:
         summary: Their readings.
@@ -147,9 +178,12 @@ def find_suspect_scans(
         geometry: Their structure.
         checks_rig: Whether to look for the faults that all channels of a rig share.
         is_nonnegative: Whether the images are light.
+        is_as_read: Whether unequal variances mean missing readings, and not earlier corrections.
     """
+    is_suspect = (summary.relative_variance != 1).any(1) & is_as_read
     if not geometry.is_testable:
-        return measurements.mean[:, 0] < (0 if checks_rig and is_nonnegative else -torch.inf)
+        is_negative = (measurements.mean[:, 0] < 0) & (checks_rig and is_nonnegative)
+        return is_negative | (is_suspect & geometry.has_sums)
     statistics = []
     detail = measurements.values
     if checks_rig or not geometry.has_redundancy:
@@ -168,7 +202,12 @@ def find_suspect_scans(
         redundant = torch.cat(_score_redundancy(summary, geometry, detail, checks_rig), 1)
         statistics.append(redundant.where(~is_exact, 0))
     if checks_rig:
-        statistics.append(_score_sequence(measurements, detail, geometry))
+        statistics.append(_score_sequence(measurements, images, geometry))
     if checks_rig and is_nonnegative:
-        statistics.append(images.compute_negativity(images.contrast)[:, None] / (MAX_NEGATIVITY / 2))
-    return (torch.cat(statistics, 1) > 1).any(1)
+        negativity = images.compute_negativity(images.contrast)[:, None] / MAX_NEGATIVITY
+        statistics.append(2 * negativity)
+        if geometry.has_level and geometry.dark_phase is None:
+            # A constant pattern that reads too low passes for a dark level.
+            has_dark_level = measurements.mean * geometry.level_exposure < 0.99 * summary.level
+            statistics.append(10 * negativity * has_dark_level)
+    return is_suspect | (torch.cat(statistics, 1) > 1).any(1)

@@ -1,15 +1,18 @@
 """What the measurements need from the readings, whether an ideal rig or a fitted one gives it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from spyrit_deepem.acquisition.layouts import demodulate_readings
+from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.geometry import ScanGeometry
 from spyrit_deepem.utils.tensors import is_all_finite
 
+#: A value with more than this multiple of the ordinary variance has an error of its own.
+MAX_ORDINARY_VARIANCE = 4.0
 #: This many readings are not all whole numbers by chance.
 _INTEGER_SAMPLE_SIZE = 64
 
@@ -27,6 +30,7 @@ class Summary:
         scatter: ``(B, 1)``: the noise variance of an ordinary value, according to those.
         is_integer: ``(B, 1)``: whether the readings are whole numbers.
         is_ideal: Whether nothing but that noise is known to be in the residual.
+        level_variance: The variance of the flux that ``level`` implies, if it is not negligible.
     """
 
     values: Tensor
@@ -38,6 +42,16 @@ class Summary:
     is_integer: Tensor
     is_ideal: bool = True
     level_variance: float = 0.0
+
+    def to_measurements(
+        self, geometry: ScanGeometry, dtype: torch.dtype = torch.float64
+    ) -> Measurements:
+        """Return the values, with an infinite variance for those that are not ordinary."""
+        variance = self.relative_variance.to(dtype)
+        measurements = Measurements.from_values(self.values.to(dtype), variance, geometry.patterns)
+        return replace(
+            measurements, variance=variance.where(variance <= MAX_ORDINARY_VARIANCE, torch.inf)
+        )
 
 
 def sum_phases(groups: Tensor) -> Tensor:
@@ -78,7 +92,7 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
         mean_sum = average(sums, 1, keepdim=True)
         level = mean_sum / geometry.group_size
         sample_fraction = max(1 - 1 / sums.shape[1], 0.5)
-        factor = geometry.noise_factor / (geometry.group_size * repeat_count * sample_fraction)
+        factor = geometry.value_factor / (geometry.group_size * sample_fraction)
         residual = sums - mean_sum
     else:
         factor = 1 / max(repeat_count - 1, 1)

@@ -29,7 +29,11 @@ def pool_where_equal(measurements: Measurements, pool: bool | None) -> Measureme
     else:
         is_pooled = torch.full_like(measurements.mean, pool, dtype=torch.bool)
     if torch.compiler.is_exporting():
-        return measurements if pool is False else replace(measurements, variance=measurements.mean_variance)
+        return (
+            measurements
+            if pool is False
+            else replace(measurements, variance=measurements.mean_variance)
+        )
     if not is_pooled.any():
         return measurements
     is_pooled = is_pooled & variance.isfinite()
@@ -108,7 +112,9 @@ def convert_at_face_value(
         variance = variance.expand_as(values).view_as(passes).nanmean(1) / passes.isfinite().sum(1)
         values = passes.nanmean(1)
     precision = readings.precision
-    measurements = Measurements.from_values(values.to(precision), variance.to(precision), geometry.patterns)
+    measurements = Measurements.from_values(
+        values.to(precision), variance.to(precision), geometry.patterns
+    )
     index = geometry.patterns.dc_index
     if not is_split or (index is not None and measurements.is_pooled):
         return measurements

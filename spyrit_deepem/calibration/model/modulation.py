@@ -33,7 +33,12 @@ _BINS_PER_SAMPLE = 2.5
 #: Up to this many cycles per scan are drift, even as a line.
 _MAX_DRIFT_CYCLES = 4
 #: A lamp that falls below this fraction of its first level is not divided out further.
-_MIN_GAIN = 0.02
+MIN_GAIN = 0.02
+#: The expected periodogram is known to within this factor.
+_RESPONSE_TOLERANCE = 1.3
+#: The chi-squared gain from which one more polynomial is worth its error.
+_POLYNOMIAL_PENALTY = 4
+_MAX_FITTED_FRACTION = 0.8
 _MAX_ITERATION_COUNT = 40
 
 
@@ -44,6 +49,7 @@ class Modulation:
         trend: ``(T,)``: the slow part, which is zero at the first reading.
         flicker: ``(T,)``: the part in lines or bands that do not reach down to the trend.
         lamp_probability: The probability that the trend scales the light, and is no offset.
+        has_shot_noise: Whether the variance of the recorded readings follows the trend.
         fitted_fraction: The fraction of the noise in the sums that the process absorbs.
     """
 
@@ -53,6 +59,7 @@ class Modulation:
         self.flicker = np.zeros(geometry.reading_count)
         self._is_light = geometry.layout != "differences"
         self.lamp_probability = float(self._is_light)
+        self.has_shot_noise = True
         self.fitted_fraction = 0.0
         self._length = next_fast_len(2 * geometry.reading_count, real=True)
         self._process_spectrum = np.zeros(self._length // 2 + 1, complex)
@@ -60,12 +67,28 @@ class Modulation:
     def compute_gain(self, level: Array) -> Array:
         """Compute the ``(T,)`` factor on the light of a scan whose readings are at ``level``."""
         change = self.lamp_probability * self.trend + self._is_light * self.flicker
-        return (1 + change / (level + TINY)).clip(_MIN_GAIN, 1 / _MIN_GAIN)
+        change[self._geometry.dark_times] = 0
+        return (1 + change / (level + TINY)).clip(MIN_GAIN, 1 / MIN_GAIN)
+
+    def compute_noise_factor(self, level: Array) -> Array:
+        """Compute the ``(T,)`` variance of the corrected readings, relative to the first one's."""
+        light = (1 + self.trend / (level + TINY)).clip(MIN_GAIN, 1 / MIN_GAIN)
+        gain = self.lamp_probability * (light - 1) + 1
+        return (light if self.has_shot_noise else 1) / gain**2
+
+    def compute_scale(self, baseline: Baseline) -> Array:
+        """Compute the ``(T,)`` derivative of the corrected readings with respect to the change."""
+        shape = (baseline.light + TINY) / (baseline.level + TINY)
+        return (1 + self.lamp_probability * (shape - 1)) / self.compute_gain(baseline.level)
 
     def remove(self, readings: Array, baseline: Baseline, fitted_level: Array) -> Array:
         """Return ``(..., T)`` readings at the first light level; it was fitted at ``fitted_level``."""
+        if not (self.trend.any() or self.flicker.any()):
+            return readings
         offset = (1 - self.lamp_probability) * self.trend + (not self._is_light) * self.flicker
-        light = readings - baseline.dark - offset * ((baseline.level + TINY) / (fitted_level + TINY))
+        light = (
+            readings - baseline.dark - offset * ((baseline.level + TINY) / (fitted_level + TINY))
+        )
         return baseline.dark + light / self.compute_gain(fitted_level)
 
     @cached_property
@@ -94,7 +117,9 @@ class Modulation:
         regression = Regression(others, scale * self.smooth_basis)
         step_threshold = get_energy_threshold(1, len(residual))
         for _ in range(_MAX_STEP_COUNT):
-            step = self._propose_step(scale * regression.apply(residual), scale**2 * others.diagonal)
+            step = self._propose_step(
+                scale * regression.apply(residual), scale**2 * others.diagonal
+            )
             regression = Regression(regression, scale * step[None])
             if regression.compute_explained_energy(residual) < step_threshold:
                 break
@@ -107,7 +132,9 @@ class Modulation:
         scores = weighted @ residual
         energies = {}
         # A warm-up rests on the first readings alone, so it must be significant by itself.
-        penalties = np.where(np.arange(len(scores)) < _MAX_DEGREE, 4, get_energy_threshold())
+        penalties = np.where(
+            np.arange(len(scores)) < _MAX_DEGREE, _POLYNOMIAL_PENALTY, get_energy_threshold()
+        )
         while ((gains := scores**2 / (information.diagonal().clip(0) + floor)) > penalties).any():
             index = int((gains - penalties).argmax())
             energies[index] = gains[index]
@@ -136,10 +163,12 @@ class Modulation:
         count = len(score)
         taper = tukey(count, 0.5)
         process = irfft(self._process_spectrum, self._length)[:count]
-        transform = rfft(taper * process, self._length) + rfft(taper * score, self._length) / response
+        transform = (
+            rfft(taper * process, self._length) + rfft(taper * score, self._length) / response
+        )
         noise = np.average(taper**2, weights=weights) / response
         energy = np.abs(transform) ** 2 / (count * noise)
-        typical_energy = 1.3 * max(np.median(energy) / np.log(2), 1)
+        typical_energy = _RESPONSE_TOLERANCE * max(np.median(energy) / np.log(2), 1)
         energy /= typical_energy
         noise = noise * typical_energy
         level = np.ones_like(energy)
@@ -189,7 +218,9 @@ class Modulation:
                 system, target, latent, rtol=0, atol=tolerance, maxiter=_MAX_ITERATION_COUNT
             )
         self._process_spectrum = expand_latent(latent)
-        self.fitted_fraction = min(float((ratio / (1 + ratio)) @ response[bins] / response.sum()), 0.8)
+        self.fitted_fraction = min(
+            float((ratio / (1 + ratio)) @ response[bins] / response.sum()), _MAX_FITTED_FRACTION
+        )
         is_quiet = spectrum == 0
         is_quiet[: _MAX_DRIFT_CYCLES * self._length // count] = False
         is_slow = is_quiet.cumsum() == 0

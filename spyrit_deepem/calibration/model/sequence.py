@@ -56,10 +56,8 @@ class Sequence:
 
 def swap_pairs(geometry: ScanGeometry, stride: int, diagnostic: Diagnostic) -> Sequence:
     """Exchange the halves of each ``stride``-th pair, or negate its difference."""
-    times = np.arange(geometry.reading_count)
     is_swapped = np.arange(geometry.group_count) % stride == stride - 1
-    groups = geometry.to_groups(times)
-    sources = geometry.to_sequence(np.where(is_swapped, groups[::-1], groups))
+    sources = geometry.to_sequence(np.where(is_swapped, geometry.times[::-1], geometry.times))
     is_negated = geometry.to_sequence(is_swapped[None, None]) * (geometry.group_size == 1)
     return Sequence(sources, 1.0 - 2 * is_negated, (diagnostic,))
 
@@ -80,19 +78,19 @@ def _complete_detail(detail: Tensor, geometry: ScanGeometry) -> Tensor:
     step = geometry.cache.step
     eigenvalues, coordinates = step.decorrelate_residual(filled)
     weights = 1 / (eigenvalues + eigenvalues.median() / 10 + 1e-6 * eigenvalues.mean())
-    # The first and the last gap of each row, which are those that a shift leaves.
-    for _ in range(1):
-        is_gap = detail.isnan() & (detail.isnan().cumsum(1) == 1)
-        gap = step.decorrelate_residual(is_gap.to(detail))[1]
-        estimate = (gap * coordinates) @ weights / (gap.square() @ weights)
-        filled = filled - estimate.nan_to_num()[:, None] * is_gap
-    return filled
+    # Only the first gap, which is the one that moves with the index of a shift.
+    is_gap = detail.isnan() & (detail.isnan().cumsum(1) == 1)
+    gap = step.decorrelate_residual(is_gap.to(detail))[1]
+    estimate = (gap * coordinates) @ weights / (gap.square() @ weights)
+    return filled - estimate.nan_to_num()[:, None] * is_gap
 
 
 def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Array:
     """Compute the log evidence of the image in ``(C, T)`` readings, up to a constant."""
     detail = _complete_detail(extract_detail(torch.from_numpy(candidates), geometry), geometry)
-    return compute_image_evidence(detail, geometry.cache, clip=True).numpy() / (1 if geometry.is_random else 2)
+    evidence = compute_image_evidence(detail, geometry.cache, clip=True).numpy()
+    # The values of a transform are heavy-tailed and correlated, so each counts as half a sample.
+    return evidence if geometry.is_random else evidence / 2
 
 
 def _search_shift(
@@ -121,11 +119,15 @@ def _search_shift(
         low, high = steps[max(best - 1, 0)], steps[min(best + 1, len(steps) - 1)]
         if high - low <= 2 or gains[best] < DECISIVE_LOG_EVIDENCE / 4:
             break
-        steps = np.unique(np.r_[steps[best], np.linspace(low, high, _SEARCH_SIZE).round()].astype(int))
+        steps = np.unique(
+            np.r_[steps[best], np.linspace(low, high, _SEARCH_SIZE).round()].astype(int)
+        )
     index = stride * steps[best : best + 1]
     kind = "lost_readings" if shift > 0 else "extra_readings"
     diagnostic = build_diagnostic(kind, stride, index)
-    return float(gains[best]), Sequence.from_sources(_shift_sources(count, index, shift)[0], diagnostic)
+    return float(gains[best]), Sequence.from_sources(
+        _shift_sources(count, index, shift)[0], diagnostic
+    )
 
 
 def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None:
@@ -147,10 +149,14 @@ def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
 
     results = []
     for shift in (1, -1):
-        _, sequence = _search_shift(readings, shift, lambda rows: compute_sums(rows).sum(1), geometry)
+        _, sequence = _search_shift(
+            readings, shift, lambda rows: compute_sums(rows).sum(1), geometry
+        )
         # Flicker and bursts change the evidence too, but with a random sign in each group.
         gains = compute_sums(sequence.apply(readings)[None])
-        if gains.sum() > max(DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum())):
+        if gains.sum() > max(
+            DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum())
+        ):
             results.append(_search_shift(readings, shift, compute_total, geometry))
     return _select_best(results)
 
@@ -161,8 +167,12 @@ def find_group_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
     def compute_evidence(candidates: Array) -> Array:
         return compute_sequence_evidence(candidates, geometry)
 
-    size = geometry.group_size if geometry.layout == "pairs" else 1
-    results = [_search_shift(readings, shift, compute_evidence, geometry) for shift in (size, -size)]
+    size = geometry.group_size
+    results = [
+        _search_shift(readings, shift, compute_evidence, geometry)
+        for shift in (size, -size)
+        if geometry.layout != "blocks"
+    ]
     if geometry.has_signed_pairs:
         alternation = swap_pairs(geometry, 2, build_diagnostic("alternating_polarity", 2))
         as_read, swapped = compute_evidence(np.array([readings, alternation.apply(readings)]))

@@ -8,8 +8,9 @@ from scipy.signal import lfilter
 from typing_extensions import override
 
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.covariance import TINY
 
-#: A lag or a loss of this fraction leaves nothing to invert.
+#: A lag of this fraction leaves nothing to invert.
 _MAX_FRACTION = 0.49
 
 
@@ -30,7 +31,8 @@ class Baseline:
     @property
     def level(self) -> Array:
         """``(..., 1)``: the light of an ordinary reading."""
-        return np.median(self.light[..., :: 1 + self.light.shape[-1] // 64], -1, keepdims=True)
+        sample = np.sort(self.light[..., :: 1 + self.light.shape[-1] // 64])
+        return sample[..., sample.shape[-1] // 2, None]
 
 
 class Term(ABC):
@@ -39,6 +41,10 @@ class Term(ABC):
     Attributes:
         kind: The kind of its diagnostic; empty for a property of real rigs that is no fault.
         is_shared: Whether all channels of a cube have the same coefficients.
+        is_removed_last: Whether the fault acts about the level of the light, and so is removed
+            after the changes of that level.
+        depends_on_image: Whether the columns are built from the image.
+        bounds: The limits of each coefficient.
         rests_on_image: Whether some image could explain the same readings.
         coefficients: The current estimate; zero without the fault.
     """
@@ -46,10 +52,13 @@ class Term(ABC):
     kind = ""
     is_shared = True
     is_removed_last = False
+    depends_on_image = False
     rests_on_image = False
-    bounds = (-np.inf, np.inf)
+    bounds: tuple[float, float] = (-np.inf, np.inf)
 
-    def __init__(self, geometry: ScanGeometry, baseline: Baseline, coefficient_count: int = 1) -> None:
+    def __init__(
+        self, geometry: ScanGeometry, baseline: Baseline, coefficient_count: int = 1
+    ) -> None:
         self._geometry = geometry
         self.coefficients = np.zeros(coefficient_count)
 
@@ -70,6 +79,11 @@ class Term(ABC):
         """Return the size that the diagnostic reports."""
         return float(self.coefficients[0])
 
+    @property
+    def unit_factor(self) -> float:
+        """The factor that converts the corrected readings to counts."""
+        return 1.0
+
     def _average_groups(self, columns: Array) -> Array:
         """Keep what the sums see of columns that are built from the image, if there are sums."""
         return self._geometry.to_sequence(self._geometry.to_groups(columns).mean(-3, keepdims=True))
@@ -79,11 +93,12 @@ class Lag(Term):
     """A detector that retains a fraction of the light of the previous pattern."""
 
     kind = "detector_lag"
-    bounds = (-_MAX_FRACTION, _MAX_FRACTION)
+    depends_on_image = True
 
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline)
         self.rests_on_image = not geometry.has_sums
+        self.bounds = (-_MAX_FRACTION * geometry.has_sums, _MAX_FRACTION)
         #: Whether it retains the previous reading instead, which decays exponentially.
         self.is_recursive = False
 
@@ -119,11 +134,12 @@ class Curvature(Term):
     kind = "nonlinear_response"
     is_shared = False
     is_removed_last = True
+    depends_on_image = True
     bounds = (-0.9, 0.9)
 
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline)
-        self._unit = baseline.level
+        self._unit = baseline.level + TINY
 
     @staticmethod
     @override
@@ -145,6 +161,12 @@ class Curvature(Term):
     def get_size(self, baseline: Baseline) -> float:
         return float(self.coefficients[0] / (1 + self.coefficients[0]))
 
+    @property
+    @override
+    def unit_factor(self) -> float:
+        # Counts have the slope of the response without light.
+        return float(1 + self.coefficients[0]) ** 2
+
 
 class PhaseGain(Term):
     """A gain of each phase, or of the negative halves, relative to the first."""
@@ -156,6 +178,7 @@ class PhaseGain(Term):
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline, geometry.group_size - 1)
         self._indicators = geometry.to_sequence(np.eye(geometry.group_size)[1:, :, None, None])
+        self._indicators[:, geometry.dark_times] = 0
 
     @staticmethod
     @override

@@ -21,7 +21,9 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
     # Integer counts in dim light, and noiseless scans of simple scenes, have many ties.
     tie_probability = frequencies.max(initial=1) / len(starts)
     is_stuck = tie_probability ** (lengths - 1) * count < FALSE_ALARM_PROBABILITY
-    is_stuck &= (lengths >= _MIN_RUN_LENGTH) & (lengths < 0.95 * count) & (lengths != geometry.group_count)
+    is_stuck &= (
+        (lengths >= _MIN_RUN_LENGTH) & (lengths < 0.95 * count) & (lengths != geometry.group_count)
+    )
     is_padding = is_stuck & (starts + lengths == count) & (run_values == 0)
     masks = {
         "zero_padding": is_padding.repeat(lengths),
@@ -31,7 +33,9 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
         # With sums, a clipped reading is an outlier, which is the stronger test.
         is_ceiling = readings == values[-1]
         upper_ties = frequencies[-1 - max(4, len(values) // 50) : -1].mean()
-        masks["clipping"] = is_ceiling & (is_ceiling.sum() > 1 + 8 * (upper_ties - 1) ** 0.5 + upper_ties)
+        masks["clipping"] = is_ceiling & (
+            is_ceiling.sum() > 1 + 8 * (upper_ties - 1) ** 0.5 + upper_ties
+        )
         masks["clipping"] &= len(values) > count / 8
     diagnostics = [
         build_diagnostic(kind, mask.sum(), np.flatnonzero(mask))

@@ -1,4 +1,15 @@
-"""The choice of the noise variance: the detector's, the redundant readings', or the spectrum's."""
+"""The choice of the stationary noise variance.
+
+=================================  ==========================================================
+readings                           variance
+=================================  ==========================================================
+with a declared detector           the detector's, unless the scan contradicts it
+with ideal sums, or repeats        their scatter
+with sums of a real rig            the marginal likelihood's; at most their scatter where the
+                                   spectrum only bounds it
+any others                         the marginal likelihood's
+=================================  ==========================================================
+"""
 
 import math
 from dataclasses import replace
@@ -9,7 +20,11 @@ from torch import Tensor
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.geometry import ScanGeometry
-from spyrit_deepem.calibration.noise.marginal_likelihood import NoiseBound, NoiseEstimate, estimate_noise_variance
+from spyrit_deepem.calibration.noise.marginal_likelihood import (
+    NoiseBound,
+    NoiseEstimate,
+    estimate_noise_variance,
+)
 from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT, get_energy_threshold
 from spyrit_deepem.calibration.summary import Summary
 
@@ -21,14 +36,16 @@ _MAX_POOLED_DISPERSION = 1.03
 _MIN_VARIANCE_RATIO = 1.5
 #: Fewer measurements cannot separate the noise from the image, and count as noiseless.
 _MIN_MEASUREMENT_COUNT = 8
-#: In a cube, the logarithm of the variance is raised by its standard error, up to this value.
-_MAX_CUBE_LOG_MARGIN = 2.0
 #: The spectrum shows noise, and does not only bound it, up to this error of the logarithm.
 _MAX_IDENTIFIED_LOG_STD = 0.6
 #: The prior log odds that integer readings are photon counts.
 _PHOTON_COUNT_LOG_ODDS = 2.0
-#: The round-off of readings that were computed in float32, relative to their sum.
+#: The round-off of readings that were computed in float32, relative to the largest value.
 _RELATIVE_ROUND_OFF = 1e-6
+#: Noise behind exact sums must fill this fraction of the quietest regions' expected energy, and
+#: have this fraction of the median signal variance.
+_MIN_UNIFORMITY = 0.7
+_MIN_NOISE_TO_SIGNAL = 0.25
 
 
 def pool_similar_variances(variance: Tensor) -> Tensor:
@@ -38,7 +55,7 @@ def pool_similar_variances(variance: Tensor) -> Tensor:
     mean = variance.mean(1, keepdim=True)
     is_similar = mean * variance.reciprocal().mean(1, keepdim=True) < _MAX_POOLED_DISPERSION
     is_similar |= mean == 0
-    if not torch.compiler.is_exporting() and is_similar.all():
+    if torch.compiler.is_exporting() or is_similar.all():
         return mean
     return mean.where(is_similar, variance)
 
@@ -49,15 +66,15 @@ def compute_declared_variance(
     """Compute the detector's ``(B, 1)`` or ``(B, M)`` variance of an ordinary value."""
     if geometry.has_level:
         variance = geometry.noise_factor * detector.compute_variance(summary.level.detach(), 1)
-    elif geometry.layout == "single":
-        variance = detector.compute_variance(summary.values.detach(), 1).maximum(detector.gain.square())
+    elif geometry.is_stack:
+        variance = detector.compute_variance(summary.values.detach(), 1)
+        variance = variance.maximum(detector.gain.square())
     else:
-        weights = geometry.patterns.demodulation
         light = measurements.mean.detach().relu() * geometry.exposure.cast_like(measurements.mean)
-        variance = detector.gain * light + len(weights) * detector.read_std.square()
-        variance = geometry.sum_factor * variance
+        phase_count, sum_factor = geometry.displayed_group
+        variance = sum_factor * (detector.gain * light + phase_count * detector.read_std.square())
         # Purely Gaussian noise describes the signed value itself, as a balanced detector gives it.
-        variance = variance.where(detector.gain > 0, detector.read_std.square() * geometry.gaussian_factor)
+        variance = variance.where(detector.gain > 0, detector.read_std.square())
     return variance.to(measurements.values) / geometry.repeat_count
 
 
@@ -65,77 +82,90 @@ def find_exact_rows(summary: Summary, geometry: ScanGeometry) -> Tensor:
     """Find the ``(B, 1)`` scans whose redundant readings agree up to round-off."""
     level = geometry.group_size * summary.level.detach().abs()
     scale = summary.values.detach().abs().amax(1, keepdim=True)
-    round_off = _RELATIVE_ROUND_OFF * scale + 2 * torch.finfo(level.dtype).eps * level
-    return summary.scatter <= round_off.square()
+    round_off = _RELATIVE_ROUND_OFF * scale.minimum(level + scale * (not geometry.has_sums))
+    return summary.scatter <= (round_off + 2 * torch.finfo(level.dtype).eps * level).square()
 
 
-def _estimate_from_scan(
-    summary: Summary, measurements: Measurements, geometry: ScanGeometry, is_spectral: bool
+def _estimate_from_spectrum(
+    summary: Summary, measurements: Measurements, geometry: ScanGeometry
 ) -> NoiseEstimate:
-    """Estimate the variance from the redundant readings if they are ideal, else from the spectrum."""
-    scatter = summary.scatter
-    sample_count = geometry.group_count * (geometry.repeat_count - (not geometry.has_sums))
-    redundant = NoiseEstimate(scatter, torch.full_like(scatter, math.sqrt(2 / max(sample_count - 1, 1))))
-    if geometry.patterns.count < _MIN_MEASUREMENT_COUNT:
-        return redundant
-    is_redundant = geometry.has_sums or sample_count >= MIN_GROUP_COUNT
-    if is_redundant:
-        if geometry.group_count < MIN_GROUP_COUNT or torch.compiler.is_exporting():
-            return redundant
-        # Readings that were divided by their sum have exact sums too.
-        is_doubtful = find_exact_rows(summary, geometry) | (not summary.is_ideal)
-        if not is_doubtful.any():
-            return redundant
-    # Whole numbers may be photon counts, which decides where the spectrum does not show the noise.
-    counter = Detector().broadcast_to_rows((len(scatter),), scatter)
-    shot_variance = compute_declared_variance(summary, measurements, geometry, counter).mean(1, True)
-    log_odds = torch.where(summary.is_integer & (shot_variance > 0), _PHOTON_COUNT_LOG_ODDS, -1e4)
-    expected = NoiseBound(shot_variance, torch.zeros_like(shot_variance), log_odds, is_strict=False)
-    estimate = estimate_noise_variance(measurements, geometry.cache, expected)
-    variance = estimate.variance.to(scatter)
-    if is_redundant:
-        is_identified = estimate.log_std < _MAX_IDENTIFIED_LOG_STD
-        if summary.is_ideal:
-            # Exact sums are those of a noiseless simulation, unless noise dominates many values.
-            amplitude = geometry.cache.step.fit_amplitude(replace(measurements, variance=variance)).prior_scale
-            signal = amplitude * geometry.prior_variances.cast_like(amplitude).median()
-            is_identified &= (estimate.uniformity > 0.7) & (4 * variance > signal)
-        variance = variance.where(is_identified, variance.minimum(scatter)).where(is_doubtful, scatter)
-    elif is_spectral:
-        # In bright light, the spectrum only bounds the noise. Too low a value does not harm one
-        # image, but in a cube the remaining noise would count as spectral components.
-        variance = variance * estimate.log_std.clamp_max(_MAX_CUBE_LOG_MARGIN).exp().to(scatter)
-    return NoiseEstimate(variance, estimate.log_std.to(scatter))
+    """Use the marginal likelihood. Where it is flat, whole numbers are probably photon counts."""
+    counter = Detector().broadcast_to_rows((len(measurements),), measurements.mean)
+    shot_variance = compute_declared_variance(summary, measurements, geometry, counter).mean(
+        1, True
+    )
+    is_count = summary.is_integer & (shot_variance > 0)
+    log_odds = torch.full_like(shot_variance, _PHOTON_COUNT_LOG_ODDS).where(is_count, -1e4)
+    expected = NoiseBound(shot_variance, torch.zeros_like(log_odds), log_odds, is_strict=False)
+    return estimate_noise_variance(measurements, geometry.cache, expected)
 
 
 def estimate_scan_noise(
-    summary: Summary,
-    measurements: Measurements,
-    geometry: ScanGeometry,
-    declared: Tensor | None,
-    checks_detector: bool,
-    is_spectral: bool,
+    summary: Summary, measurements: Measurements, geometry: ScanGeometry
+) -> NoiseEstimate:
+    """Estimate the ``(B, 1)`` variance of an ordinary value from the scan alone.
+
+    Args:
+        summary: The readings.
+        measurements: Their values, with an infinite variance where they are not ordinary.
+        geometry: Their structure.
+    """
+    scatter = summary.scatter.to(measurements.mean)
+    sample_count = geometry.group_count * (geometry.repeat_count - (not geometry.has_sums))
+    redundant = NoiseEstimate(
+        scatter, torch.full_like(scatter, math.sqrt(2 / max(sample_count - 1, 1)))
+    )
+    if geometry.patterns.count < _MIN_MEASUREMENT_COUNT:
+        return redundant
+    if not geometry.has_sums and sample_count < MIN_GROUP_COUNT:
+        return _estimate_from_spectrum(summary, measurements, geometry)
+    if geometry.group_count < MIN_GROUP_COUNT or torch.compiler.is_exporting():
+        return redundant
+    is_exact = find_exact_rows(summary, geometry) & geometry.has_sums
+    if summary.is_ideal and not is_exact.any():
+        return redundant
+    estimate = _estimate_from_spectrum(summary, measurements, geometry)
+    variance = estimate.variance
+    is_identified = estimate.log_std < _MAX_IDENTIFIED_LOG_STD
+    if summary.is_ideal:
+        # Exact sums are those of a noiseless simulation, or of readings divided by their sum.
+        amplitude = geometry.cache.step.fit_amplitude(
+            replace(measurements, variance=variance)
+        ).prior_scale
+        signal = amplitude * geometry.prior_variances.cast_like(amplitude).median()
+        is_noise = (estimate.uniformity > _MIN_UNIFORMITY) & (
+            variance > _MIN_NOISE_TO_SIGNAL * signal
+        )
+        return replace(
+            redundant, variance=variance.where(is_exact & is_identified & is_noise, scatter)
+        )
+    return replace(estimate, variance=variance.where(is_identified, variance.minimum(scatter)))
+
+
+def check_declared_variance(
+    declared: Tensor, summary: Summary, measurements: Measurements, geometry: ScanGeometry
 ) -> tuple[Tensor, Tensor]:
-    """Return the variance of an ordinary value, and its mismatch; see ``convert_summary``."""
-    no_mismatch = summary.scatter + torch.nan
-    if declared is None:
-        return _estimate_from_scan(summary, measurements, geometry, is_spectral).variance, no_mismatch
-    if not checks_detector or geometry.group_count < MIN_GROUP_COUNT:
-        return declared, no_mismatch
+    """Overrule the ``declared`` variance where the scan contradicts it.
+
+    Returns:
+        The variance, and the ``(B, 1)`` measured over declared standard deviation where it was
+        overruled; NaN elsewhere.
+    """
     mean_declared = declared.mean(1, keepdim=True)
-    if not geometry.has_redundancy:
+    if geometry.has_redundancy:
+        # Constant sums say nothing about the noise.
+        is_informative = ~find_exact_rows(summary, geometry)
+    else:
         # Fine texture can pass for noise, so one pass proves only that there is less of it.
         weights = geometry.weights.cast_like(mean_declared) * (measurements.variance < torch.inf)
-        bound = (weights * measurements.values.detach().square()).sum(1, keepdim=True) / weights.sum(1, keepdim=True)
-        if not (_MIN_VARIANCE_RATIO * bound < mean_declared).any():
-            return declared, no_mismatch
-    estimate = _estimate_from_scan(summary, measurements, geometry, is_spectral=False)
+        bound = (weights * measurements.values.detach().square()).sum(1, keepdim=True)
+        is_informative = _MIN_VARIANCE_RATIO * bound < mean_declared * weights.sum(1, keepdim=True)
+    is_traced = torch.compiler.is_exporting()
+    if geometry.group_count < MIN_GROUP_COUNT or not (is_traced or is_informative.any()):
+        return declared, mean_declared + torch.nan
+    estimate = estimate_scan_noise(summary, measurements, geometry)
     log_ratio = (estimate.variance / mean_declared).log()
-    # Poisson counts in dim light have an excess kurtosis.
     margin = math.log(_MIN_VARIANCE_RATIO) + math.sqrt(get_energy_threshold()) * estimate.log_std
-    is_contradicted = log_ratio.abs() > margin
-    if geometry.has_redundancy:
-        is_contradicted &= ~find_exact_rows(summary, geometry)
-    else:
-        is_contradicted &= _MIN_VARIANCE_RATIO * bound < mean_declared
-    return estimate.variance.where(is_contradicted, declared), (log_ratio / 2).exp().where(is_contradicted, torch.nan)
+    is_contradicted = is_informative & (log_ratio.abs() > margin)
+    mismatch = (log_ratio / 2).exp().where(is_contradicted, torch.nan)
+    return estimate.variance.where(is_contradicted, declared), mismatch

@@ -48,7 +48,13 @@ class NoiseBound:
 
 @dataclass(frozen=True)
 class NoiseEstimate:
-    """A ``(B, 1)`` noise ``variance``, with the standard error ``log_std`` of its logarithm."""
+    """An estimate of the noise variance.
+
+    Attributes:
+        variance: ``(B, 1)``: the estimate.
+        log_std: ``(B, 1)``: the standard error of its logarithm.
+        uniformity: ``(B, 1)``: the fraction of the spectrum's estimate that the quiet parts allow.
+    """
 
     variance: Tensor
     log_std: Tensor
@@ -80,7 +86,9 @@ def _estimate_from_residual(
     coordinates = cache.step.decorrelate_residual(residual)[1]
     # In this unit, float32 suffices for readings of any magnitude.
     unit = coordinates.abs().sum(1, keepdim=True) + torch.finfo(residual.dtype).tiny
-    log_likelihood, log_scale = grid.compute_log_likelihood(grid.clip_energy((coordinates / unit).square()))
+    log_likelihood, log_scale = grid.compute_log_likelihood(
+        grid.clip_energy((coordinates / unit).square())
+    )
     log_posterior = grid.log_prior.cast_like(unit) + _LIKELIHOOD_WEIGHT * log_likelihood
     log_noise = log_scale + grid.log_ratios.cast_like(unit) + 2 * unit.log()
     scale_std = max(math.sqrt(2 / max(coordinates.shape[1], 1)), _GRID_STEP / 2)

@@ -67,7 +67,9 @@ def _compare_levels(values: Tensor, cache: OperatorCache) -> Tensor:
     white_noise = cache.get_or_build(_draw_white_noise).cast_like(values)
     rows = torch.cat([values, white_noise])
     variances = cache.step.system.get_diagonal(values)
-    images = cache.step.system.compute_image(cache.step.system.solve(rows, _MIN_RELATIVE_NOISE * variances.amin().expand(len(rows), 1)))
+    images = cache.step.system.compute_image(
+        cache.step.system.solve(rows, _MIN_RELATIVE_NOISE * variances.amin().expand(len(rows), 1))
+    )
     if operator.line_patterns is None:
         spread = _measure_level_spread(operator.select_visible_pixels(images))
         return _LEVEL_MARGIN * spread[:-1, None] / spread[-1]

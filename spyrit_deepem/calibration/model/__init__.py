@@ -1,0 +1,1 @@
+"""The estimate of every term of the model for one scan, in NumPy."""

@@ -1,0 +1,50 @@
+"""A test of whether the readings have another layout. It is named, and never changed."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
+from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
+from spyrit_deepem.calibration.evidence import compute_log_evidence
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.spectrum import compute_median
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
+
+#: Faults move the evidence of a layout too, by up to this much per reading.
+_MARGIN_PER_READING = 0.05
+
+
+def _holds_unpaired_readings(readings: Array, geometry: ScanGeometry) -> bool:
+    """Check for pairs whose dark reading is lit, and whose sums hold as much image as their values."""
+    if geometry.group_size != 2 or geometry.dc_group is None:
+        return False
+    first, second = geometry.to_groups(readings - compute_median(readings))[:, 0]
+    order = np.argsort(-geometry.prior_variances.value.numpy())
+    strong, weak = order[: len(order) // 8], order[len(order) // 2 :]
+    sums, values = np.square(np.diff(first + second, append=np.nan)) / 2, np.square(first - second)
+    is_lit = abs(second[geometry.dc_group]) < abs(first[geometry.dc_group]) / 2
+    return bool(
+        is_lit
+        and compute_median(sums[strong])
+        > max(compute_median(values[strong]) / 4, 2 * compute_median(sums[weak]))
+    )
+
+
+def check_layout(readings: Array, geometry: ScanGeometry) -> Diagnostic | None:
+    """Return an ``inconsistent`` diagnostic if another layout explains ``(T,)`` readings better."""
+    other = SPLIT_LAYOUTS[geometry.layout == "pairs"]
+    given_evidence, other_evidence = (
+        compute_log_evidence(readings[None], geometry.patterns, layout, geometry.cache)[0]
+        for layout in (geometry.layout, other)
+    )
+    gain = other_evidence - given_evidence
+    is_unpaired = geometry.layout == "pairs" and _holds_unpaired_readings(readings, geometry)
+    is_other = gain > DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings)
+    if not (is_other or is_unpaired):
+        return None
+    names = [other] * bool(is_other) + ["single", "differences"] * is_unpaired
+    description = (
+        f"layout (--layout) {' or '.join(map(repr, names))} fits better; log evidence of {other!r}"
+    )
+    return replace(build_diagnostic("inconsistent", gain, corrected=False), description=description)

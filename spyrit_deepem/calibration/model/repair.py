@@ -1,0 +1,231 @@
+"""The whole model for one scan: hypotheses and terms in turn, and a last check of the result."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from spyrit_deepem.acquisition.measurements import Measurements
+from spyrit_deepem.calibration.conversion.measurements import convert_summary
+from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
+from spyrit_deepem.calibration.evidence import extract_detail
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.confirmation import find_image_content
+from spyrit_deepem.calibration.model.fit import fit_terms
+from spyrit_deepem.calibration.model.layout import check_layout
+from spyrit_deepem.calibration.model.output import list_fit_diagnostics, summarize_fit
+from spyrit_deepem.calibration.model.sequence import (
+    Sequence,
+    find_group_shift,
+    find_phase_shift,
+    swap_pairs,
+)
+from spyrit_deepem.calibration.model.state import FitPrior
+from spyrit_deepem.calibration.model.unusable import find_unusable_readings
+from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages, compute_roughness
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
+from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE, Summary, summarize_counts
+
+#: A scan is fitted again after each accepted hypothesis and each rejected term, up to this often.
+_MAX_FIT_COUNT = 6
+#: More corrupt readings than this may be values that a shift has misplaced.
+_MAX_ISOLATED_COUNT = 8
+
+
+class ScanRepair:
+    """The repair of one scan.
+
+    Args:
+        readings: ``(T,)``: the recorded readings; NaN where missing, but with a complete group.
+        geometry: The structure of the scan.
+        prior: What else is known about the scan.
+        is_nonnegative: Whether the image is light.
+        is_channel: Whether the sequence and the polarity are known from other channels.
+
+    Attributes:
+        sequence: The assignment of the readings to the patterns.
+        state: The fit of the readings in that sequence.
+        summary: The corrected readings.
+        diagnostics: The corrected and the suspected faults.
+    """
+
+    def __init__(
+        self,
+        readings: Array,
+        geometry: ScanGeometry,
+        prior: FitPrior,
+        is_nonnegative: bool,
+        is_channel: bool = False,
+    ) -> None:
+        self._readings = readings
+        self._geometry = geometry
+        self._is_nonnegative = is_nonnegative
+        self._suspicions: list[Diagnostic] = []
+        self.sequence = find_unusable_readings(readings, geometry)
+        is_searched = geometry.is_testable and not is_channel
+        wrong_layout = None
+        if is_searched and geometry.has_sums:
+            usable = self.sequence.apply(readings)
+            shift = find_phase_shift(usable, geometry)
+            self.sequence = self.sequence if shift is None else self.sequence.chain(shift)
+            wrong_layout = check_layout(usable, geometry) if shift is None else None
+        self._fit_sequence(prior)
+        for _ in range(0 if wrong_layout else _MAX_FIT_COUNT):
+            # Sums decide about a term in any sequence, but the image only in the right one.
+            if geometry.has_sums and self._reject_image_content():
+                continue
+            hypothesis = self._find_shift() if is_searched else None
+            if hypothesis is None and is_nonnegative and not is_channel:
+                hypothesis = self._find_polarity()
+            is_searched &= hypothesis is not None
+            if hypothesis is not None:
+                self.sequence = self.sequence.chain(hypothesis)
+                self._suspicions.clear()
+                self._fit_sequence(prior)
+            elif geometry.has_sums or not self._reject_image_content():
+                break
+        fitted = list_fit_diagnostics(self.state, self.sequence.sources)
+        self.diagnostics = [*self.sequence.diagnostics, *fitted, *self._suspicions]
+        if wrong_layout is not None:
+            self.diagnostics.insert(0, wrong_layout)
+        elif is_nonnegative and not is_channel and geometry.is_testable:
+            self.diagnostics += self._check_consistency()
+
+    def _fit_sequence(self, prior: FitPrior) -> None:
+        self.state = fit_terms(self.sequence.apply(self._readings), self._geometry, prior)
+        self.summary = summarize_fit(self.state, self.state.corrected[None])
+        vars(self).pop("_images", None)
+
+    def _convert(self, summary: Summary) -> Measurements:
+        summary = replace(summary, dark=summary.dark.nan_to_num(self.state.prior.dark))
+        return convert_summary(summary, self._geometry, None, torch.float64)[0]
+
+    @cached_property
+    def _images(self) -> LinearImages:
+        """The linear image of the fit, with the down-weighted values at their expectation."""
+        geometry, state = self._geometry, self.state
+        measurements = self._convert(self.summary)
+        expected = torch.from_numpy(state.whitener.estimate_values(state.residual))
+        if geometry.has_free_flux:
+            expected[geometry.dc_index] = 0
+        expected = expected + measurements.mean * geometry.patterns.get_flat_response(expected)
+        values = measurements.values.where(
+            self.summary.relative_variance <= MAX_ORDINARY_VARIANCE, expected
+        )
+        variance = measurements.mean_variance
+        if not geometry.has_redundancy:
+            # A correction that has removed image content raises the estimate of the noise.
+            recorded = torch.from_numpy(self.sequence.apply(self._readings))[None]
+            variance = variance.minimum(
+                self._convert(summarize_counts(recorded, geometry, torch.float64)).mean_variance
+            )
+        return LinearImages(Measurements(values, variance, measurements.mean), geometry.cache)
+
+    def _find_shift(self) -> Sequence | None:
+        """Find a sequence that has decisively more evidence, and gives a smoother image."""
+        geometry, state = self._geometry, self.state
+        is_corrupt = state.noise.is_outlier | state.noise.is_burst
+        # A constant pattern that has moved looks corrupt, and is the best evidence.
+        is_corrupt[: 3 * geometry.group_size] = False
+        trials = [(state.is_present & ~is_corrupt, DECISIVE_LOG_EVIDENCE)]
+        if is_corrupt.sum() > _MAX_ISOLATED_COUNT and not (
+            geometry.has_redundancy or geometry.is_random
+        ):
+            trials.append((state.is_present, geometry.patterns.pixel_count / 10))
+        for is_used, min_gain in trials:
+            readings = np.where(is_used, state.corrected, np.nan)
+            shift = find_group_shift(readings, geometry)
+            if shift is None:
+                continue
+            detail = extract_detail(
+                torch.from_numpy(np.array([readings, shift.apply(readings)])), geometry
+            )
+            roughness = compute_roughness(self._images.reconstruct_values(detail.nan_to_num()))
+            if geometry.is_random or roughness[1] < -min_gain:
+                return shift
+        return None
+
+    def _find_polarity(self) -> Sequence | None:
+        """Choose the sign of the image, and whether the constant pattern gives its mean."""
+        geometry, images = self._geometry, self._images
+        mean = images.mean
+        times = np.arange(geometry.reading_count)
+
+        def compute_negativity(mean: Tensor, sign: Tensor | float) -> float:
+            return (
+                float(images.compute_negativity(sign * images.contrast, sign * mean))
+                / MAX_NEGATIVITY
+            )
+
+        negativity = compute_negativity(mean, mean.sign())
+        is_dc_present = self.state.is_present[geometry.is_dc_reading].any()
+        if geometry.has_level and geometry.dark_phase is None and is_dc_present:
+            # Without a dark reading, an error of the constant pattern passes for a dark level.
+            level_mean = (self.summary.level - self.state.prior.dark) / geometry.level_exposure
+            margin = 0.1 if mean * level_mean > 0 else -0.001
+            is_better = compute_negativity(level_mean, level_mean.sign()) < negativity - margin
+            if is_better and 2 * level_mean.abs() > mean.abs():
+                indices = times[geometry.is_dc_reading]
+                diagnostic = build_diagnostic("outliers", len(indices), indices)
+                return Sequence.from_sources(
+                    np.where(geometry.is_dc_reading, -1, times), diagnostic
+                )
+        # Differences may be of a signed scene, which no sign makes non-negative.
+        is_light = geometry.layout != "differences" or negativity < 0.25
+        if mean >= 0 or compute_negativity(mean, 1) < negativity + 0.5 or not is_light:
+            return None
+        flux = float(mean) * geometry.patterns.pixel_count
+        if geometry.group_size == 2 and self.summary.level > 0:
+            return swap_pairs(geometry, 1, build_diagnostic("swapped_halves", flux))
+        return Sequence(times, -np.ones(len(times)), (build_diagnostic("inverted_polarity", flux),))
+
+    def _reject_image_content(self) -> bool:
+        """Fit again without the corrections that removed content; return whether there were any."""
+        prior = self.state.prior
+        rejected, suspicions = find_image_content(
+            self.state, lambda: self._images, self._is_nonnegative
+        )
+        self._suspicions += suspicions
+        if rejected:
+            kinds = prior.excluded_kinds | {correction.kind for correction in rejected}
+            indices = [index for correction in rejected for index in correction.indices]
+            self._fit_sequence(
+                replace(
+                    prior, excluded_kinds=kinds, content_indices=prior.content_indices + indices
+                )
+            )
+        return bool(rejected)
+
+    def _check_consistency(self) -> list[Diagnostic]:
+        """Check that a non-negative image explains most of the readings, whatever else is wrong."""
+        state = self.state
+        is_corrupt = (state.noise.is_outlier | state.noise.is_burst)[state.is_present]
+        if is_corrupt.mean() > 0.5:
+            diagnostic = build_diagnostic("inconsistent", is_corrupt.mean(), corrected=False)
+            return [
+                replace(diagnostic, description="no image explains the readings; corrupt fraction")
+            ]
+        if self._geometry.layout == "differences":
+            return []
+        negativity = float(self._images.compute_negativity(self._images.contrast))
+        return [build_diagnostic("inconsistent", negativity, corrected=False)] * (
+            negativity > MAX_NEGATIVITY
+        )
+
+
+def repair_scan(
+    readings: Array,
+    geometry: ScanGeometry,
+    prior: FitPrior,
+    is_nonnegative: bool,
+    is_channel: bool = False,
+) -> ScanRepair | None:
+    """Repair a scan, unless it has no complete group to start from."""
+    is_complete = geometry.to_groups(np.isfinite(readings * prior.relative_variance)).all(0)
+    return (
+        ScanRepair(readings, geometry, prior, is_nonnegative, is_channel)
+        if is_complete.any()
+        else None
+    )
