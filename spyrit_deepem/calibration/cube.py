@@ -49,26 +49,29 @@ _TERM_KINDS = frozenset(term.kind for term in TERMS)
 _SHARED_KINDS = frozenset({"flicker", *(term.kind for term in TERMS if term.is_shared)})
 
 
-def _measure_light(summary: Summary, geometry: ScanGeometry, channel_count: int) -> Tensor:
-    """Return the ``(S, L)`` light of each channel, relative to the mean; NaN if it is incomplete."""
+def _measure_light(counts: Tensor, summary: Summary, geometry: ScanGeometry, channel_count: int) -> Tensor:
+    """Return the ``(S, L)`` light of each channel, relative to the mean.
+
+    It is NaN for a channel that lacks a reading which others have.
+    """
+    light = summary.level if geometry.has_level else summary.values.mean(1, keepdim=True)
     if geometry.dc_index is not None:
-        light = summary.values[:, geometry.dc_index, None]
-    else:
-        light = summary.level if geometry.has_level else summary.values.mean(1, keepdim=True)
-    is_complete = (summary.relative_variance == 1).all(1, keepdim=True)
-    light = light.detach().abs().add(torch.finfo(light.dtype).tiny).where(is_complete, torch.nan)
-    light = light.view(-1, channel_count)
+        flux = summary.values[:, geometry.dc_index, None]
+        light = flux if flux.any() else light
+    light = (light.detach().abs() + torch.finfo(light.dtype).tiny).view(-1, channel_count)
+    if summary.relative_variance.shape[1] > 1:
+        is_present = counts.isfinite().unflatten(0, light.shape)
+        light = light.where((is_present == is_present.any(1, keepdim=True)).all(2), torch.nan)
     return light / light.nanmean(1, keepdim=True)
 
 
 def _average_channels(counts: Tensor, light: Tensor) -> Tensor:
-    """Average the channels of S cubes as ``(S, 2, T)``: mostly the bright ones, and the dim ones."""
+    """Average the channels of S cubes as ``(S, 2, T)``: mostly the bright, and mostly the dim."""
     weights = torch.stack([light, (light + _UNLIT_FRACTION) ** -2], 1).nan_to_num()
-    weights = (weights / weights.sum(2, keepdim=True)).nan_to_num(1 / light.shape[1])
     cubes = counts.detach().unflatten(0, light.shape)
     if light.isnan().any():
-        cubes = cubes.where(weights[:, 0, :, None] > 0, 0)
-    return weights @ cubes
+        cubes = cubes.where(light.isfinite()[..., None], 0)
+    return weights / weights.sum(2, keepdim=True) @ cubes
 
 
 def _estimate_offset(counts: Array, light: Array, geometry: ScanGeometry) -> Array:
@@ -183,6 +186,8 @@ def _repair_cube(
     offset = _estimate_offset(counts, light, geometry)
     prior = FitPrior(excluded_kinds=_TERM_KINDS - _SHARED_KINDS)
     mean = repair_scan(mean_counts - offset, geometry, prior, readings.is_nonnegative)
+    if mean is None and offset.any():
+        mean = ScanRepair(mean_counts - offset, geometry, prior, readings.is_nonnegative)
     if mean is None:
         summary = summarize_counts(readings.counts, geometry, readings.precision)
         return _calibrate_channels(readings, summary, geometry, len(counts), FitPrior())
@@ -216,7 +221,7 @@ def _repair_cube(
 def calibrate_cubes(readings: Readings, geometry: ScanGeometry, channel_count: int) -> Calibration:
     """Calibrate scans, of which each ``channel_count`` consecutive ones share a rig."""
     summary = summarize_counts(readings.counts, geometry, readings.precision)
-    light = _measure_light(summary, geometry, channel_count)
+    light = _measure_light(readings.counts, summary, geometry, channel_count)
     means = _average_channels(readings.counts, light)
     mean_readings = replace(readings, counts=means.flatten(0, 1), detector=None)
     is_suspect = screen_scans(mean_readings, geometry)[2].view(-1, 2).any(1)

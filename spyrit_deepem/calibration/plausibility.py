@@ -8,10 +8,10 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.solvers.cache import OperatorCache
-from spyrit_deepem.utils.tensors import reshape_to_broadcast
 
 #: The ringing of point sources and sharp edges on black stays below this negativity.
 MAX_NEGATIVITY = 0.2
@@ -25,19 +25,42 @@ _RINGING_WEIGHT = 3
 _MIN_RELATIVE_RIPPLE = 0.02
 
 
-def _compute_prior_energies(cache: OperatorCache) -> tuple[float, float]:
-    """Compute the factor on the negativity that unmeasured detail explains, and the prior's energy."""
-    values = torch.zeros(1, cache.operator.count)
-    variance = _MIN_RELATIVE_NOISE * cache.step.get_bands(values).variances.value[:, :1].float()
-    probe, image, _ = cache.step.simulate_probe(Measurements(values, variance, values[:, :1]))
-    error = cache.operator.select_visible_pixels(probe - image)
-    return 1 + _RINGING_WEIGHT * float(error.var() / image.var()), float(
-        cache.step.prior.spectrum.sum()
-    )
+def _apply_linear_step(values: Tensor, relative_noise: Tensor, cache: OperatorCache) -> Tensor:
+    """Apply the data step; for a transform, up to a factor and without any correlations."""
+    system = cache.step.system
+    if not system.is_nearly_diagonal:
+        return system.compute_image(system.solve(values, relative_noise.expand(len(values), 1)))
+    variances = system.get_diagonal(values)
+    return cache.operator.adjoint(values * (variances / (variances + relative_noise)))
+
+
+class _StepConstants:
+    """What that step does to a typical image without noise.
+
+    Attributes:
+        gain: The factor that restores the contrast.
+        ringing_factor: The factor on the negativity that the unmeasured detail explains.
+        noise_energy: The energy of contrast that counts, per unit of noise variance.
+        min_relative_noise: The noise, in units of the prior, below which it is round-off.
+    """
+
+    def __init__(self, cache: OperatorCache) -> None:
+        operator = cache.operator
+        values = torch.zeros(1, operator.count)
+        variances = cache.step.get_bands(values).variances.value[0].tolist() or [1.0]
+        self.min_relative_noise = _MIN_RELATIVE_NOISE * variances[0]
+        self.noise_energy = _MIN_CONTRAST_ENERGY * float(cache.step.prior.spectrum.sum()) / variances[-1]
+        noise = torch.full((1, 1), self.min_relative_noise)
+        probe = cache.step.simulate_probe(Measurements(values, noise, 0 * noise))[0].detach()
+        probe = probe - probe.mean()
+        image = _apply_linear_step(operator.measure(probe), noise, cache).detach()
+        self.gain = float((probe * image).sum() / image.square().sum().clamp_min(1e-30))
+        error = operator.select_visible_pixels(probe - self.gain * image).square().sum()
+        self.ringing_factor = 1 + _RINGING_WEIGHT * float(error / (self.gain * image).square().sum().clamp_min(1e-30))
 
 
 class LinearImages:
-    """The exact data step for B scans, with one noise variance each.
+    """The linear images of B scans, with one noise variance each.
 
     Args:
         measurements: The measurements.
@@ -51,44 +74,28 @@ class LinearImages:
 
     def __init__(self, measurements: Measurements, cache: OperatorCache) -> None:
         self._cache = cache
-        self.mean = measurements.mean
-        flat_values = measurements.mean * cache.operator.get_flat_response(measurements.values)
-        self.detail = (measurements.values - flat_values).where(
-            measurements.variance < torch.inf, 0
-        )
-        bands = cache.step.get_bands(self.detail)
-        self._variances = bands.variances.cast_like(self.detail)
+        self._constants = cache.get_or_build(_StepConstants)
         self._noise_variance = measurements.mean_variance
-        amplitude = bands.fit(bands.sum_groups(self.detail.square()), self._noise_variance)
-        floor = _MIN_RELATIVE_NOISE * self._variances[:, :1]
-        self.relative_noise = (self._noise_variance / amplitude).maximum(floor)
+        self.mean = measurements.mean
+        self.detail = cache.step.compute_flat_residual(measurements)
+        amplitude = cache.step.get_bands(self.detail).fit_residual(self.detail, measurements)
+        self.relative_noise = (self._noise_variance / amplitude).clamp_min(self._constants.min_relative_noise)
 
     @cached_property
     def contrast(self) -> Tensor:
         """``(B, *shape)``: the images minus their means."""
-        system = self._cache.step.system
-        return system.compute_image(system.solve(self.detail, self.relative_noise))
+        return _apply_linear_step(self._constants.gain * self.detail, self.relative_noise, self._cache)
 
     def reconstruct_values(self, values: Tensor, row: int = 0) -> Tensor:
         """Apply the step of one ``row`` to ``(C, M)`` other values."""
-        system = self._cache.step.system
-        return system.compute_image(
-            system.solve(values, self.relative_noise[row].expand(len(values), 1))
-        )
+        return _apply_linear_step(self._constants.gain * values, self.relative_noise[row, None], self._cache)
 
     def compute_negativity(self, contrast: Tensor, mean: Tensor | None = None) -> Tensor:
         """Compute the ``(B,)`` energy of the negative pixels, relative to that of the contrast."""
-        operator = self._cache.operator
-        mean = self.mean if mean is None else mean
-        images = contrast + reshape_to_broadcast(mean, operator.shape)
-        negative_energy = operator.select_visible_pixels(images).clamp_max(0).square().sum(1)
-        ringing_factor, total_variance = self._cache.get_or_build(_compute_prior_energies)
-        prior_energy = total_variance / self._variances[0, -1]
-        noise_energy = _MIN_CONTRAST_ENERGY * prior_energy * self._noise_variance[:, 0]
-        total_energy = contrast.square().flatten(1).sum(1) + noise_energy
-        return negative_energy / (
-            ringing_factor * total_energy + torch.finfo(total_energy.dtype).tiny
-        )
+        pixels = self._cache.operator.select_visible_pixels(contrast)
+        negative_norm = vector_norm((pixels + (self.mean if mean is None else mean)).clamp_max_(0), dim=1)
+        energy = vector_norm(pixels, dim=1).square() + self._constants.noise_energy * self._noise_variance[:, 0]
+        return negative_norm.square() / (self._constants.ringing_factor * energy + torch.finfo(energy.dtype).tiny)
 
 
 def compute_roughness(images: Tensor) -> Tensor:

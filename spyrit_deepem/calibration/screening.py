@@ -52,16 +52,17 @@ def _split_windows(values: Tensor) -> Tensor:
     return values[:, : window_count * _WINDOW_SIZE].unflatten(1, (window_count, -1))
 
 
-def _score_locally(scores: Tensor, peak_limit: Tensor | float) -> Tensor:
-    """Score outliers, bursts and local offsets in ``(B, n)`` values of unit variance."""
-    windows = _split_windows(scores)
-    window_count = windows.shape[1]
+def _score_locally(values: Tensor, peak_factor: Tensor | float, alarm_rate: float) -> Tensor:
+    """Score outliers, bursts and local offsets in ``(B, n)`` values, times their variance."""
+    energy = values.square()
+    window_energy, window_sums = (_split_windows(terms).sum(2) for terms in (energy, values))
+    trial_count = window_sums.shape[1] / alarm_rate
     statistics = [
-        scores.square() / peak_limit,
-        windows.square().sum(2) / _get_limit(_WINDOW_SIZE, window_count),
-        windows.sum(2).square() / (_WINDOW_SIZE * _get_limit(1, window_count)),
+        energy.amax(1, keepdim=True) / (peak_factor * get_energy_threshold(1, values.shape[1] / alarm_rate)),
+        window_energy.amax(1, keepdim=True) / get_energy_threshold(_WINDOW_SIZE, trial_count),
+        window_sums.square().amax(1, keepdim=True) / (_WINDOW_SIZE * get_energy_threshold(1, trial_count)),
     ]
-    return torch.cat([statistic.amax(1, keepdim=True) for statistic in statistics], 1)
+    return torch.cat(statistics, 1)
 
 
 def _standardize(values: Tensor) -> Tensor:
@@ -76,21 +77,21 @@ def _score_redundancy(
     """Score the combinations of the readings that are pure noise on an ideal rig."""
     residual = summary.residual
     count = residual.shape[1]
-    scores = residual * residual.square().mean(1, keepdim=True).rsqrt()
-    std_count = math.sqrt(_get_limit(1, count))
-    skewness = (
-        summary.scatter.sqrt() / (geometry.group_size * summary.level.abs().to(residual))
-    ).clamp_max(2)
-    peak_limit = (std_count + geometry.has_sums * skewness * std_count**2 / 6).square()
-    statistics = [
-        _score_locally(scores, peak_limit),
-        _score_correlation(scores[:, 1:], scores[:, :-1]),
-    ]
-    if not geometry.has_sums:
-        return [*statistics, _compute_peak_power(residual[:, None])]
-    trend = geometry.trend_basis.cast_like(scores)
-    statistics.append((scores @ trend).square().sum(1, keepdim=True) / _get_limit(trend.shape[1]))
+    # A cube has thousands of channels, each of which would cost the time of a repair.
+    alarm_rate = _ALARM_RATE if checks_rig else 1
+    # Few photons have a skewed distribution, as far as their sum shows it.
+    std = summary.scatter.sqrt()
+    skewness = (std / (geometry.group_size * summary.level.abs().to(std))).clamp_max(2)
+    peak_factor = (1 + geometry.has_sums * skewness * math.sqrt(_get_limit(1, count)) / 6).square()
+    trend = residual @ geometry.trend_basis.cast_like(residual) if geometry.has_sums else residual[:, :1]
+    trend_limit = get_energy_threshold(trend.shape[1], 1 / alarm_rate)
+    energies = [_score_locally(residual, peak_factor, alarm_rate), trend.square().sum(1, keepdim=True) / trend_limit]
+    statistics = [torch.cat(energies, 1) / summary.scatter]
     if not checks_rig:
+        return statistics
+    scores = residual / std
+    statistics += [_score_correlation(scores[:, 1:], scores[:, :-1]), _compute_peak_power(residual[:, None])]
+    if not geometry.has_sums:
         return statistics
     weights = geometry.weights.cast_like(detail)
     weak_energy = (weights * detail.square()).sum(1, keepdim=True)
@@ -98,7 +99,6 @@ def _score_redundancy(
     last_readings = groups[..., -1]
     return [
         *statistics,
-        _compute_peak_power(residual[:, None]),
         summary.scatter / (weak_energy * math.exp(math.sqrt(6 * _get_limit() / count))),
         _score_correlation(scores[:, 1:], last_readings.diff()),
         _score_correlation(scores, groups.square().sum(2)),
@@ -117,7 +117,10 @@ def _score_values(images: LinearImages, geometry: ScanGeometry, checks_rig: bool
     tail_factor = 1 if geometry.is_random else _IMAGE_TAIL_FACTOR
     if not geometry.has_redundancy:
         scores = _standardize(scores)
-        statistics.append(_score_locally(scores, _get_limit(1, scores.shape[1])) / tail_factor)
+        if not checks_rig:
+            # What is large in all channels is image content, or was a fault of their mean.
+            scores = scores / scores.abs().nanmean(0).clamp_min(1)
+        statistics.append(_score_locally(scores, 1, _ALARM_RATE) / tail_factor)
     if checks_rig and geometry.layout == "single":
         lag_scores = dual[:, 1:] * dual.square().mean(1, keepdim=True).rsqrt()
         statistics.append(_score_correlation(lag_scores, dual[:, :-1]) / math.sqrt(tail_factor))

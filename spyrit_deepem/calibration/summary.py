@@ -93,7 +93,7 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
         level = mean_sum / geometry.group_size
         sample_fraction = max(1 - 1 / sums.shape[1], 0.5)
         factor = geometry.value_factor / (geometry.group_size * sample_fraction)
-        residual = sums - mean_sum
+        residual = sums.sub_(mean_sum)
     else:
         factor = 1 / max(repeat_count - 1, 1)
         residual = (passes.detach() - values.detach()[:, None]).flatten(1)
@@ -105,7 +105,7 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
     if geometry.dark_phase is not None:
         dark_readings = geometry.group_counts(counts.detach())[:, :, geometry.dc_group]
         dark = average(dark_readings[..., geometry.dark_phase], 1, keepdim=True)
-    residual = residual.to(dtype) * math.sqrt(factor)
+    residual = residual.to(dtype).mul_(math.sqrt(factor))
     scatter = average(residual.square(), 1, keepdim=True)
     if not is_complete:
         residual, scatter = residual.nan_to_num(), scatter.nan_to_num()

@@ -1,5 +1,6 @@
 """The whole model for one scan: hypotheses and terms in turn, and a last check of the result."""
 
+import math
 from dataclasses import replace
 from functools import cached_property
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.calibration.conversion.measurements import convert_summary
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
@@ -62,6 +64,7 @@ class ScanRepair:
         self._readings = readings
         self._geometry = geometry
         self._is_nonnegative = is_nonnegative
+        self._is_channel = is_channel
         self._suspicions: list[Diagnostic] = []
         self.sequence = find_unusable_readings(readings, geometry)
         is_searched = geometry.is_testable and not is_channel
@@ -100,7 +103,10 @@ class ScanRepair:
 
     def _convert(self, summary: Summary) -> Measurements:
         summary = replace(summary, dark=summary.dark.nan_to_num(self.state.prior.dark))
-        return convert_summary(summary, self._geometry, None, torch.float64)[0]
+        # A cube has many channels, for which the fit's own estimate of the noise must do.
+        read_std = math.sqrt(self.state.noise.scatter)
+        detector = Detector(0, self.state.prior.dark, read_std).broadcast_to_rows((1,), summary.level)
+        return convert_summary(summary, self._geometry, detector if self._is_channel else None, torch.float64)[0]
 
     @cached_property
     def _images(self) -> LinearImages:
@@ -222,10 +228,11 @@ def repair_scan(
     is_nonnegative: bool,
     is_channel: bool = False,
 ) -> ScanRepair | None:
-    """Repair a scan, unless it has no complete group to start from."""
-    is_complete = geometry.to_groups(np.isfinite(readings * prior.relative_variance)).all(0)
-    return (
-        ScanRepair(readings, geometry, prior, is_nonnegative, is_channel)
-        if is_complete.any()
-        else None
-    )
+    """Repair a scan. Return None if it has no complete group to start from, or is ideal after all."""
+    is_present = np.isfinite(readings * prior.relative_variance)
+    if not geometry.to_groups(is_present).all(0).any():
+        return None
+    repair = ScanRepair(readings, geometry, prior, is_nonnegative, is_channel)
+    is_ideal = repair.summary.is_ideal or prior.has_real_sums
+    is_unchanged = is_ideal and not repair.diagnostics and np.isfinite(readings).all()
+    return None if is_unchanged and (is_channel or repair.state.is_ordinary.all()) else repair

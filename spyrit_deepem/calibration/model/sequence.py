@@ -14,6 +14,8 @@ from spyrit_deepem.calibration.evidence import (
     extract_detail,
 )
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.model.covariance import TINY
+from spyrit_deepem.calibration.model.spectrum import compute_median
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
 from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
 
@@ -22,6 +24,8 @@ Indices = NDArray[np.int64]
 _SEARCH_SIZE = 12
 #: A shift that leaves fewer groups after it has too little evidence.
 _MIN_SHIFTED_GROUP_COUNT = 8
+#: Changes of the sums below this fraction of their mean are round-off.
+_MIN_RELATIVE_CHANGE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -137,7 +141,7 @@ def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
         return np.abs(np.diff(geometry.to_groups(candidates).sum(-3).reshape(len(candidates), -1)))
 
     recorded = compute_changes(readings[None])
-    floor = np.nan_to_num(recorded).mean() * 1e-6 + np.median(np.nan_to_num(recorded)) / 2 + 1e-300
+    floor = compute_median(recorded) / 2 + np.nan_to_num(recorded).mean() * _MIN_RELATIVE_CHANGE + TINY
 
     def compute_sums(candidates: Array) -> Array:
         """Compute the log ratio of the densities of each sum, at a scale of its own."""

@@ -148,8 +148,9 @@ class Curvature(Term):
 
     @override
     def build_columns(self, baseline: Baseline) -> Array:
-        deviation = baseline.light + baseline.detail - baseline.level
-        return self._average_groups(-np.square(deviation) / self._unit)[None]
+        energy = self._average_groups(np.square(baseline.light + baseline.detail - baseline.level))
+        # The values of a point source differ only by their shot noise, which the sums share.
+        return -energy[None] / self._unit * (2 * energy.std() > energy.mean())
 
     @override
     def remove(self, readings: Array, baseline: Baseline) -> Array:

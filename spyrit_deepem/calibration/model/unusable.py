@@ -9,6 +9,10 @@ from spyrit_deepem.calibration.significance import FALSE_ALARM_PROBABILITY
 
 #: Shorter runs are outliers, if they are faults at all.
 _MIN_RUN_LENGTH = 4
+#: With more equal readings, the scan is of a dark or a flat scene.
+_MAX_STUCK_FRACTION = 0.95
+#: A ceiling is tied more often than the values below it, by this many standard deviations.
+_CEILING_STD = 8
 
 
 def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
@@ -22,8 +26,9 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
     tie_probability = frequencies.max(initial=1) / len(starts)
     is_stuck = tie_probability ** (lengths - 1) * count < FALSE_ALARM_PROBABILITY
     is_stuck &= (
-        (lengths >= _MIN_RUN_LENGTH) & (lengths < 0.95 * count) & (lengths != geometry.group_count)
+        (lengths >= _MIN_RUN_LENGTH) & (lengths != geometry.group_count)
     )
+    is_stuck &= lengths @ is_stuck < _MAX_STUCK_FRACTION * np.isfinite(readings).sum()
     is_padding = is_stuck & (starts + lengths == count) & (run_values == 0)
     masks = {
         "zero_padding": is_padding.repeat(lengths),
@@ -34,7 +39,7 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
         is_ceiling = readings == values[-1]
         upper_ties = frequencies[-1 - max(4, len(values) // 50) : -1].mean()
         masks["clipping"] = is_ceiling & (
-            is_ceiling.sum() > 1 + 8 * (upper_ties - 1) ** 0.5 + upper_ties
+            is_ceiling.sum() > 1 + _CEILING_STD * (upper_ties - 1) ** 0.5 + upper_ties
         )
         masks["clipping"] &= len(values) > count / 8
     diagnostics = [

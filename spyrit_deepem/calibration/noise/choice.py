@@ -132,10 +132,11 @@ def estimate_scan_noise(
         amplitude = geometry.cache.step.fit_amplitude(
             replace(measurements, variance=variance)
         ).prior_scale
-        signal = amplitude * geometry.prior_variances.cast_like(amplitude).median()
-        is_noise = (estimate.uniformity > _MIN_UNIFORMITY) & (
-            variance > _MIN_NOISE_TO_SIGNAL * signal
-        )
+        signal = amplitude * geometry.prior_variances.cast_like(amplitude)
+        is_noise = variance > _MIN_NOISE_TO_SIGNAL * signal.median(1, keepdim=True).values
+        # A white texture has no part of its spectrum above that floor.
+        is_noise &= (signal > variance).sum(1, keepdim=True) >= MIN_GROUP_COUNT
+        is_noise &= estimate.uniformity > _MIN_UNIFORMITY
         return replace(
             redundant, variance=variance.where(is_exact & is_identified & is_noise, scatter)
         )

@@ -68,7 +68,7 @@ def _compare_levels(values: Tensor, cache: OperatorCache) -> Tensor:
     rows = torch.cat([values, white_noise])
     variances = cache.step.system.get_diagonal(values)
     images = cache.step.system.compute_image(
-        cache.step.system.solve(rows, _MIN_RELATIVE_NOISE * variances.amin().expand(len(rows), 1))
+        cache.step.system.solve(rows, _MIN_RELATIVE_NOISE * variances.min().expand(len(rows), 1))
     )
     if operator.line_patterns is None:
         spread = _measure_level_spread(operator.select_visible_pixels(images))
