@@ -1,6 +1,5 @@
 """Demodulated measurements with their noise variance: the input of a data step."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -8,7 +7,6 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.operators.base import Operator
-from spyrit_deepem.utils.chunks import concatenate_rows
 from spyrit_deepem.utils.tensors import generate_fixed_signs, is_all_finite, reshape_to_broadcast
 
 #: Patterns whose squared response to a flat image is below this sum to zero up to round-off.
@@ -52,13 +50,6 @@ class Measurements:
         is_informative = squared_response > _MIN_SQUARED_FLAT_RESPONSE
         projection = (values * response).sum(1, keepdim=True)
         return cls(values, variance, projection / squared_response.where(is_informative, torch.inf))
-
-    @classmethod
-    def concatenate_batches(cls, parts: Sequence["Measurements"]) -> "Measurements":
-        """Concatenate the values, variances and means of several batches."""
-        values = torch.cat([part.values for part in parts])
-        variance = concatenate_rows([part.variance for part in parts])
-        return cls(values, variance, torch.cat([part.mean for part in parts]))
 
     def __len__(self) -> int:
         return len(self.values)

@@ -49,7 +49,9 @@ _TERM_KINDS = frozenset(term.kind for term in TERMS)
 _SHARED_KINDS = frozenset({"flicker", *(term.kind for term in TERMS if term.is_shared)})
 
 
-def _measure_light(counts: Tensor, summary: Summary, geometry: ScanGeometry, channel_count: int) -> Tensor:
+def _measure_light(
+    counts: Tensor, summary: Summary, geometry: ScanGeometry, channel_count: int
+) -> Tensor:
     """Return the ``(S, L)`` light of each channel, relative to the mean.
 
     It is NaN for a channel that lacks a reading which others have.

@@ -11,7 +11,8 @@ from torch import Tensor
 from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS, get_reading_count
 from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT
 from spyrit_deepem.operators.base import Patterns
-from spyrit_deepem.operators.fourier import wrap_frequencies
+from spyrit_deepem.operators.fourier import FourierPatterns, wrap_frequencies
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.utils.tensors import CachedTensor, generate_fixed_signs
 from spyrit_deepem.utils.tracing import run_untraced
@@ -184,9 +185,19 @@ class ScanGeometry:
 
     @cached_property
     @run_untraced
-    def alternating_signs(self) -> CachedTensor:
-        """``(M,)``: 1 for the even values, and -1 for the odd ones."""
-        return CachedTensor(1.0 - 2 * (torch.arange(self.patterns.count) % 2))
+    def trial_sequences(self) -> tuple[CachedTensor, CachedTensor]:
+        """The ``(C·M,)`` sources and signs of the values as read, and under a few hypotheses."""
+        indices = torch.arange(self.patterns.count)
+        size = self.values_per_group
+        shifts = [(0, 0), (size, -size), (size * (self.group_count // 4), -size), (size, size)]
+        sources = [indices + shift * (indices >= start + max(-shift, 0)) for start, shift in shifts]
+        signs = [torch.ones(len(indices))] * len(shifts)
+        if self.has_signed_pairs:
+            sources.append(indices)
+            signs.append(1.0 - 2 * (indices % 2))
+        return CachedTensor(torch.cat(sources).clamp_max(indices[-1])), CachedTensor(
+            torch.cat(signs)
+        )
 
     @cached_property
     @run_untraced
@@ -209,10 +220,10 @@ class ScanGeometry:
     def edge_features(self) -> Array:
         """``(F, G)``: smooth functions of the edge counts of each pattern, with a mean of zero."""
         patterns = self.patterns
-        if patterns.walsh_basis is not None:
-            counts = torch.stack(patterns.walsh_basis.get_sequencies())
-        elif (basis := patterns.fourier_basis) is not None:
-            counts = 2 * wrap_frequencies(basis.frequencies, basis.shape).abs().T
+        if isinstance(patterns, HadamardPatterns):
+            counts = torch.stack(patterns.get_sequencies())
+        elif isinstance(patterns, FourierPatterns):
+            counts = 2 * wrap_frequencies(patterns.frequencies, patterns.shape).abs().T
         else:
             return np.empty((0, self.group_count))
         vertical, horizontal = counts.double().numpy()

@@ -139,9 +139,8 @@ class _SignTest:
 
 
 def _get_basis(cache: OperatorCache) -> HadamardPatterns:
-    basis = cache.operator.walsh_basis
-    assert basis is not None
-    return basis
+    assert isinstance(cache.operator, HadamardPatterns)
+    return cache.operator
 
 
 def _build_given_test(cache: OperatorCache) -> _SignTest:
@@ -242,15 +241,15 @@ def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tup
 
     Args:
         measurements: A batch of measurements. Their noise variance is not used.
-        cache: Their operator. Only Hadamard patterns are tested.
+        cache: Their operator. Only for Hadamard patterns is another order named.
 
     Returns:
         One suspected diagnostic of the kind ``"wrong_order"``, or none.
     """
-    basis = cache.operator.walsh_basis
+    basis = cache.operator
     if cache.operator.count < _MIN_MEASUREMENT_COUNT or cache.operator.is_permutation:
         return ()
-    if basis is None:
+    if not isinstance(basis, HadamardPatterns):
         return _check_structure(measurements, cache)
     values = _select_values(measurements, _MAX_MEASUREMENT_COUNT)
     clipped_values = values.clamp(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)

@@ -24,6 +24,7 @@ from spyrit_deepem.calibration.scans import calibrate_scans, screen_scans
 from spyrit_deepem.calibration.screening import find_suspect_scans
 from spyrit_deepem.calibration.summary import demodulate_groups, sum_phases, summarize_counts
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.utils.chunks import concatenate_records
 from spyrit_deepem.utils.precision import use_full_precision
@@ -244,7 +245,7 @@ def _convert_units(
     if not readings.is_normalized:
         return measurements
     bound = None
-    if readings.detector is not None and cache.operator.walsh_basis is not None:
+    if readings.detector is not None and isinstance(cache.operator, HadamardPatterns):
         bound = cache.operator.pixel_count * readings.detector.gain / readings.unit
     return replace(measurements, white_level=torch.ones_like(readings.unit), variance_bound=bound)
 

@@ -12,6 +12,7 @@ from torch.linalg import vector_norm
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.solvers.cache import OperatorCache
+from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
 
 #: The ringing of point sources and sharp edges on black stays below this negativity.
 MAX_NEGATIVITY = 0.2
@@ -49,14 +50,18 @@ class _StepConstants:
         values = torch.zeros(1, operator.count)
         variances = cache.step.get_bands(values).variances.value[0].tolist() or [1.0]
         self.min_relative_noise = _MIN_RELATIVE_NOISE * variances[0]
-        self.noise_energy = _MIN_CONTRAST_ENERGY * float(cache.step.prior.spectrum.sum()) / variances[-1]
+        self.noise_energy = (
+            _MIN_CONTRAST_ENERGY * float(cache.step.prior.spectrum.sum()) / variances[-1]
+        )
         noise = torch.full((1, 1), self.min_relative_noise)
         probe = cache.step.simulate_probe(Measurements(values, noise, 0 * noise))[0].detach()
         probe = probe - probe.mean()
         image = _apply_linear_step(operator.measure(probe), noise, cache).detach()
         self.gain = float((probe * image).sum() / image.square().sum().clamp_min(1e-30))
         error = operator.select_visible_pixels(probe - self.gain * image).square().sum()
-        self.ringing_factor = 1 + _RINGING_WEIGHT * float(error / (self.gain * image).square().sum().clamp_min(1e-30))
+        self.ringing_factor = 1 + _RINGING_WEIGHT * float(
+            error / (self.gain * image).square().sum().clamp_min(1e-30)
+        )
 
 
 class LinearImages:
@@ -78,24 +83,52 @@ class LinearImages:
         self._noise_variance = measurements.mean_variance
         self.mean = measurements.mean
         self.detail = cache.step.compute_flat_residual(measurements)
+        if not measurements.is_pooled:
+            self.detail = self.detail.where(measurements.variance < torch.inf, 0)
         amplitude = cache.step.get_bands(self.detail).fit_residual(self.detail, measurements)
-        self.relative_noise = (self._noise_variance / amplitude).clamp_min(self._constants.min_relative_noise)
+        self.relative_noise = (self._noise_variance / amplitude).clamp_min(
+            self._constants.min_relative_noise
+        )
+
+    def _reconstruct_rows(self, rows: slice) -> Tensor:
+        detail = self._constants.gain * self.detail[rows]
+        return _apply_linear_step(detail, self.relative_noise[rows], self._cache)
 
     @cached_property
     def contrast(self) -> Tensor:
         """``(B, *shape)``: the images minus their means."""
-        return _apply_linear_step(self._constants.gain * self.detail, self.relative_noise, self._cache)
+        return self._reconstruct_rows(slice(None))
 
     def reconstruct_values(self, values: Tensor, row: int = 0) -> Tensor:
         """Apply the step of one ``row`` to ``(C, M)`` other values."""
-        return _apply_linear_step(self._constants.gain * values, self.relative_noise[row, None], self._cache)
+        return _apply_linear_step(
+            self._constants.gain * values, self.relative_noise[row, None], self._cache
+        )
 
-    def compute_negativity(self, contrast: Tensor, mean: Tensor | None = None) -> Tensor:
-        """Compute the ``(B,)`` energy of the negative pixels, relative to that of the contrast."""
-        pixels = self._cache.operator.select_visible_pixels(contrast)
-        negative_norm = vector_norm((pixels + (self.mean if mean is None else mean)).clamp_max_(0), dim=1)
-        energy = vector_norm(pixels, dim=1).square() + self._constants.noise_energy * self._noise_variance[:, 0]
-        return negative_norm.square() / (self._constants.ringing_factor * energy + torch.finfo(energy.dtype).tiny)
+    def measure_negativity(self, mean: Tensor | None = None) -> Tensor:
+        """Compute the ``(B,)`` energy of the negative pixels, relative to that of the contrast.
+
+        With a negative ``(B, 1)`` ``mean`` in place of the images' own, the images are negated.
+        """
+        constants, operator = self._constants, self._cache.operator
+
+        def measure_rows(rows: slice) -> Tensor:
+            pixels = operator.select_visible_pixels(self._reconstruct_rows(rows))
+            energy = vector_norm(pixels, dim=1).square()
+            energy += constants.noise_energy * self._noise_variance[rows, 0]
+            pixels = (
+                pixels + self.mean[rows]
+                if mean is None
+                else (pixels + mean[rows]) * mean[rows].sign()
+            )
+            negative_energy = vector_norm(pixels.clamp_max_(0), dim=1).square()
+            return negative_energy / (
+                constants.ringing_factor * energy + torch.finfo(energy.dtype).tiny
+            )
+
+        return map_chunks(
+            measure_rows, len(self.mean), get_chunk_size(operator.pixel_count, self.mean)
+        )
 
 
 def compute_roughness(images: Tensor) -> Tensor:

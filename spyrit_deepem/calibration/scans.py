@@ -27,8 +27,8 @@ _SATURATED_VARIANCE = 0.25
 
 
 def convert_to_array(tensor: Tensor) -> Array:
-    """Copy a tensor to the float64 NumPy array in which the model is fitted."""
-    return tensor.detach().cpu().double().numpy()
+    """Copy a tensor to the float64 NumPy array of the fit, with NaN for infinities."""
+    return tensor.detach().cpu().double().nan_to_num(*[torch.nan] * 3).numpy()
 
 
 def get_default_dark(readings: Readings) -> Array:

@@ -11,6 +11,8 @@ FALSE_ALARM_PROBABILITY = 1e-5
 DECISIVE_LOG_EVIDENCE = -math.log(FALSE_ALARM_PROBABILITY)
 #: Fewer groups of readings cannot separate a trend or an outlier from noise.
 MIN_GROUP_COUNT = 32
+#: The median of a squared standard normal variable.
+MEDIAN_ENERGY = 0.455
 
 
 @lru_cache(maxsize=1024)

@@ -98,6 +98,12 @@ def find_image_content(
     corrections = [] if geometry.is_random else _list_corrections(state)
     if not corrections:
         return [], []
+    dependent_kinds = [term.kind for term in state.terms if term.depends_on_image]
+    if geometry.has_sums and dependent_kinds:
+        # These terms must explain something in the sums, and not only cancel another term there.
+        total_change = state.readings - state.modulation.trend - state.corrected
+        if _compute_sum_evidence(state, total_change[None]) < DECISIVE_LOG_EVIDENCE / 4:
+            return [Correction(kind, total_change) for kind in dependent_kinds], []
     changes = np.array([correction.change for correction in corrections])
     values = Whitener(geometry, np.ones(changes.shape[1])).estimate_values(changes)
     if geometry.has_free_flux:

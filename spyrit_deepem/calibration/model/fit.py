@@ -22,6 +22,8 @@ _CONVERGED_VARIANCE_RATIOS = (1.3, 8.0)
 _CONFIRMING_LOG_EVIDENCE = 1.0
 #: A term is removed below this fraction of the threshold at which it is added.
 _HYSTERESIS = 0.7
+#: With less light, in standard deviations, the skewness of shot noise looks like a response.
+_MIN_RESPONSE_LEVEL = 10
 
 
 def _fit_modulation(state: FitState, others: Regression) -> Array:
@@ -103,6 +105,11 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
     columns = term.build_columns(state.baseline)
     if isinstance(term, PatternSums):
         return _test_changes_of_sums(state, columns) / get_energy_threshold(len(columns))
+    if (
+        term.is_removed_last
+        and state.baseline.level**2 < _MIN_RESPONSE_LEVEL**2 * state.noise.scatter
+    ):
+        return 0.0
     regression = Regression(others, columns)
     residual = state.residual
     term.coefficients = regression.solve(residual).clip(*term.bounds)

@@ -64,7 +64,8 @@ def compute_lamp_log_odds(state: FitState) -> float:
     """Compute the log odds that the trend is the lamp's, and decide whether the noise follows it."""
     modulation, baseline = state.modulation, state.baseline
     light = 1 + modulation.trend / (baseline.level + TINY)
-    if not ((light > MIN_GAIN) & (light < 1 / MIN_GAIN)).all():
+    is_unlit = baseline.level**2 < get_energy_threshold() * state.noise.scatter
+    if is_unlit or not ((light > MIN_GAIN) & (light < 1 / MIN_GAIN)).all():
         return -np.inf
     if np.ptp(light) < _NEGLIGIBLE_CHANGE:
         return DECISIVE_LOG_EVIDENCE

@@ -9,6 +9,7 @@ from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.evidence import compute_log_evidence
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
 from spyrit_deepem.calibration.model.spectrum import compute_median
+from spyrit_deepem.calibration.model.state import FitState
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 
 #: Faults move the evidence of a layout too, by up to this much per reading.
@@ -16,14 +17,22 @@ _MARGIN_PER_READING = 0.05
 
 
 def _holds_unpaired_readings(readings: Array, geometry: ScanGeometry) -> bool:
-    """Check for pairs whose dark reading is lit, and whose sums hold as much image as their values."""
+    """Check for pairs whose dark reading is lit, and whose sums hold the image too."""
     if geometry.group_size != 2 or geometry.dc_group is None:
         return False
     first, second = geometry.to_groups(readings - compute_median(readings))[:, 0]
     order = np.argsort(-geometry.prior_variances.value.numpy())
     strong, weak = order[: len(order) // 8], order[len(order) // 2 :]
     sums, values = np.square(np.diff(first + second, append=np.nan)) / 2, np.square(first - second)
-    is_lit = abs(second[geometry.dc_group]) < abs(first[geometry.dc_group]) / 2
+    # A dark reading is far below the others; that of any other pattern is among them.
+    typical_range = np.nanmax(np.abs(np.delete([first, second], geometry.dc_group, 1)), initial=0)
+    is_lit = abs(second[geometry.dc_group]) < min(
+        abs(first[geometry.dc_group]) / 2, 1.5 * typical_range
+    )
+    is_lit &= (
+        second[geometry.dc_group] > -0.8 * abs(compute_median(readings))
+        or compute_median(readings) < typical_range / 10
+    )
     return bool(
         is_lit
         and compute_median(sums[strong])
@@ -31,14 +40,13 @@ def _holds_unpaired_readings(readings: Array, geometry: ScanGeometry) -> bool:
     )
 
 
-def check_layout(readings: Array, geometry: ScanGeometry) -> Diagnostic | None:
-    """Return an ``inconsistent`` diagnostic if another layout explains ``(T,)`` readings better."""
+def check_layout(state: FitState) -> Diagnostic | None:
+    """Return an ``inconsistent`` diagnostic if another layout explains more than all faults do."""
+    geometry = state.geometry
+    readings, _ = rows = np.where(state.is_present, [state.readings, state.corrected], np.nan)
     other = SPLIT_LAYOUTS[geometry.layout == "pairs"]
-    given_evidence, other_evidence = (
-        compute_log_evidence(readings[None], geometry.patterns, layout, geometry.cache)[0]
-        for layout in (geometry.layout, other)
-    )
-    gain = other_evidence - given_evidence
+    gain = compute_log_evidence(rows[:1], geometry.patterns, other, geometry.cache)[0]
+    gain -= compute_log_evidence(rows, geometry.patterns, geometry.layout, geometry.cache).max()
     is_unpaired = geometry.layout == "pairs" and _holds_unpaired_readings(readings, geometry)
     is_other = gain > DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings)
     if not (is_other or is_unpaired):

@@ -8,13 +8,19 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.ndimage import find_objects, label, maximum_filter1d, median_filter, minimum_filter1d
+from scipy.ndimage import (
+    binary_opening,
+    find_objects,
+    label,
+    maximum_filter1d,
+    median_filter,
+    minimum_filter1d,
+)
 from scipy.special import betaincinv, chdtri, softmax
 
-from spyrit_deepem.calibration.geometry import Array, Mask, ScanGeometry
+from spyrit_deepem.calibration.geometry import Array, Mask, ScanGeometry, get_geometry
 from spyrit_deepem.calibration.model.covariance import TINY, Whitener, build_eigenvectors
 from spyrit_deepem.calibration.model.spectrum import (
-    MEDIAN_ENERGY,
     MEDIAN_LOG_STD,
     compute_log_density,
     compute_median,
@@ -24,6 +30,7 @@ from spyrit_deepem.calibration.model.spectrum import (
 from spyrit_deepem.calibration.significance import (
     DECISIVE_LOG_EVIDENCE,
     FALSE_ALARM_PROBABILITY,
+    MEDIAN_ENERGY,
     get_energy_threshold,
 )
 from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE
@@ -115,10 +122,21 @@ class NoiseFit:
         self._values = self._free.estimate_values(residual)
         self._group_values = self._values.reshape(geometry.group_count, -1)
         # Where other readings predict a reading whatever the image, its error is pure noise.
-        self._is_checked = self._free.diagonal * relative_variance.clip(0, 1 / TINY) > 1e-3
-        self._error = np.where(
-            self._is_checked, self._free.apply(residual) / self._free.diagonal, 0
-        )
+        weighted, self._precision = self._free.apply(residual), self._free.diagonal
+        if geometry.has_sums and geometry.repeat_count > 1:
+            # The sums of its own pass suffice, and do not spread an error to the other passes.
+            one_pass = get_geometry(
+                geometry.cache, geometry.layout, len(residual) // geometry.repeat_count
+            )
+            passes = [
+                Whitener(one_pass, part)
+                for part in np.split(relative_variance, geometry.repeat_count)
+            ]
+            parts = zip(passes, np.split(residual, geometry.repeat_count), strict=True)
+            weighted = np.concatenate([whitener.apply(part) for whitener, part in parts])
+            self._precision = np.concatenate([whitener.diagonal for whitener in passes])
+        self._is_checked = self._precision * relative_variance.clip(0, 1 / TINY) > 1e-3
+        self._error = np.where(self._is_checked, weighted / self._precision, 0)
         self._is_dark = 1 + residual / (light + TINY) < _BLOCKED_FRACTION
 
     def _fit_image(self) -> tuple[Array, Array]:
@@ -150,7 +168,7 @@ class NoiseFit:
             is_ordinary = self._is_checked
             if self._previous is not None:
                 is_ordinary = is_ordinary & ~self._previous.is_burst
-            energy = np.square(self._error) * self._free.diagonal
+            energy = np.square(self._error) * self._precision
             null_scatter = scatter = estimate_variance(energy[is_ordinary]) / kept + extra
             margin = math.sqrt(get_energy_threshold() * 8 / len(total)) * MEDIAN_LOG_STD
             if geometry.has_sums and scatter > weakest * math.exp(margin):
@@ -201,15 +219,22 @@ class NoiseFit:
         geometry = self._geometry
         size = geometry.group_size
         scatter = noise.scatter + size * float(noise.common_variance.max())
-        scores = self._error * np.sqrt(self._free.diagonal / scatter)
+        scores = self._error * np.sqrt(self._precision / scatter)
         std_count = math.sqrt(get_energy_threshold(1, len(scores)))
         # Few photons have a skewed distribution, as far as their sum shows it.
         skewness = min(math.sqrt(scatter / size) / (abs(compute_median(self._light)) + TINY), 2)
         threshold = (std_count + geometry.has_level * skewness * std_count**2 / 6) ** 2
         is_dark = self._is_dark & (scores**2 > threshold) & ~geometry.is_dc_reading
         is_blocked = geometry.to_sequence(geometry.to_groups(is_dark).all(0, keepdims=True))
-        is_blocked &= geometry.has_sums
-        energy = _compute_local_energy(scores * ~is_blocked, geometry)
+        is_blocked = (is_blocked & geometry.has_sums) | binary_opening(is_dark, np.ones(3))
+        is_blocked &= geometry.layout != "differences"
+        is_open = geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
+        energy = _compute_local_energy(scores * is_open, geometry)
+        if geometry.repeat_count > 2 and not geometry.has_sums:
+            # A pass that agrees with the median one is not the corrupt one.
+            passes = geometry.to_groups(self._residual)
+            deviations = passes - np.median(passes, 1, keepdims=True)
+            energy = np.minimum(energy, geometry.to_sequence(4 * deviations**2) / scatter)
         if has_real_sums:
             # The errors of such sums grow with the values, and are no errors of those.
             contrast = np.square(self._group_values).sum(1) / scatter
@@ -255,7 +280,7 @@ class NoiseFit:
         repeats, groups = np.nonzero(geometry.to_groups(is_outlier).any(0))
         times = geometry.times[:, repeats, groups]
         errors = self._error[times]
-        weighted = errors * self._free.diagonal[times]
+        weighted = errors * self._precision[times]
         variance = self._relative_variance[times].min(0)
         values, prior = self._group_values[groups], prior[groups]
         changes = errors[..., None] * geometry.demodulation[:, None] / geometry.repeat_count

@@ -6,7 +6,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from spyrit_deepem.acquisition.detector import Detector
 from spyrit_deepem.acquisition.measurements import Measurements
@@ -68,13 +67,14 @@ class ScanRepair:
         self._suspicions: list[Diagnostic] = []
         self.sequence = find_unusable_readings(readings, geometry)
         is_searched = geometry.is_testable and not is_channel
-        wrong_layout = None
+        shift = None
         if is_searched and geometry.has_sums:
-            usable = self.sequence.apply(readings)
-            shift = find_phase_shift(usable, geometry)
+            shift = find_phase_shift(self.sequence.apply(readings), geometry)
             self.sequence = self.sequence if shift is None else self.sequence.chain(shift)
-            wrong_layout = check_layout(usable, geometry) if shift is None else None
         self._fit_sequence(prior)
+        wrong_layout = (
+            check_layout(self.state) if is_searched and geometry.has_sums and not shift else None
+        )
         for _ in range(0 if wrong_layout else _MAX_FIT_COUNT):
             # Sums decide about a term in any sequence, but the image only in the right one.
             if geometry.has_sums and self._reject_image_content():
@@ -92,7 +92,7 @@ class ScanRepair:
         fitted = list_fit_diagnostics(self.state, self.sequence.sources)
         self.diagnostics = [*self.sequence.diagnostics, *fitted, *self._suspicions]
         if wrong_layout is not None:
-            self.diagnostics.insert(0, wrong_layout)
+            self.diagnostics = [wrong_layout]
         elif is_nonnegative and not is_channel and geometry.is_testable:
             self.diagnostics += self._check_consistency()
 
@@ -105,8 +105,12 @@ class ScanRepair:
         summary = replace(summary, dark=summary.dark.nan_to_num(self.state.prior.dark))
         # A cube has many channels, for which the fit's own estimate of the noise must do.
         read_std = math.sqrt(self.state.noise.scatter)
-        detector = Detector(0, self.state.prior.dark, read_std).broadcast_to_rows((1,), summary.level)
-        return convert_summary(summary, self._geometry, detector if self._is_channel else None, torch.float64)[0]
+        detector = Detector(0, self.state.prior.dark, read_std).broadcast_to_rows(
+            (1,), summary.level
+        )
+        return convert_summary(
+            summary, self._geometry, detector if self._is_channel else None, torch.float64
+        )[0]
 
     @cached_property
     def _images(self) -> LinearImages:
@@ -159,19 +163,13 @@ class ScanRepair:
         mean = images.mean
         times = np.arange(geometry.reading_count)
 
-        def compute_negativity(mean: Tensor, sign: Tensor | float) -> float:
-            return (
-                float(images.compute_negativity(sign * images.contrast, sign * mean))
-                / MAX_NEGATIVITY
-            )
-
-        negativity = compute_negativity(mean, mean.sign())
+        negativity = float(images.measure_negativity(mean)) / MAX_NEGATIVITY
         is_dc_present = self.state.is_present[geometry.is_dc_reading].any()
         if geometry.has_level and geometry.dark_phase is None and is_dc_present:
             # Without a dark reading, an error of the constant pattern passes for a dark level.
             level_mean = (self.summary.level - self.state.prior.dark) / geometry.level_exposure
             margin = 0.1 if mean * level_mean > 0 else -0.001
-            is_better = compute_negativity(level_mean, level_mean.sign()) < negativity - margin
+            is_better = images.measure_negativity(level_mean) / MAX_NEGATIVITY < negativity - margin
             if is_better and 2 * level_mean.abs() > mean.abs():
                 indices = times[geometry.is_dc_reading]
                 diagnostic = build_diagnostic("outliers", len(indices), indices)
@@ -180,7 +178,11 @@ class ScanRepair:
                 )
         # Differences may be of a signed scene, which no sign makes non-negative.
         is_light = geometry.layout != "differences" or negativity < 0.25
-        if mean >= 0 or compute_negativity(mean, 1) < negativity + 0.5 or not is_light:
+        if (
+            mean >= 0
+            or images.measure_negativity() / MAX_NEGATIVITY < negativity + 0.5
+            or not is_light
+        ):
             return None
         flux = float(mean) * geometry.patterns.pixel_count
         if geometry.group_size == 2 and self.summary.level > 0:
@@ -215,7 +217,9 @@ class ScanRepair:
             ]
         if self._geometry.layout == "differences":
             return []
-        negativity = float(self._images.compute_negativity(self._images.contrast))
+        negativity = float(self._images.measure_negativity())
+        # Missing values cause ringing, as unmeasured ones do.
+        negativity /= 1 + 10 * float(self.summary.relative_variance.isinf().double().mean())
         return [build_diagnostic("inconsistent", negativity, corrected=False)] * (
             negativity > MAX_NEGATIVITY
         )
@@ -230,7 +234,7 @@ def repair_scan(
 ) -> ScanRepair | None:
     """Repair a scan. Return None if it has no complete group to start from, or is ideal after all."""
     is_present = np.isfinite(readings * prior.relative_variance)
-    if not geometry.to_groups(is_present).all(0).any():
+    if not (geometry.to_groups(is_present).all(0).any() and geometry.prior_variances.value.any()):
         return None
     repair = ScanRepair(readings, geometry, prior, is_nonnegative, is_channel)
     is_ideal = repair.summary.is_ideal or prior.has_real_sums

@@ -93,6 +93,20 @@ def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Arra
     """Compute the log evidence of the image in ``(C, T)`` readings, up to a constant."""
     detail = _complete_detail(extract_detail(torch.from_numpy(candidates), geometry), geometry)
     evidence = compute_image_evidence(detail, geometry.cache, clip=True).numpy()
+    if geometry.repeat_count > 1:
+        # The passes must also agree with each other.
+        passes = geometry.to_groups(candidates)
+        passes = passes - passes.mean(1, keepdims=True) * geometry.has_sums
+        energy = np.square(np.diff(passes, axis=2)).reshape(len(candidates), -1)
+        logarithms = np.log(energy + compute_median(energy) / 4 + TINY)
+        counts = np.isfinite(logarithms).sum(1).clip(1)
+        evidence -= (
+            np.nansum(logarithms, 1)
+            / counts
+            * (geometry.repeat_count - 1)
+            * geometry.patterns.count
+            / 2
+        )
     # The values of a transform are heavy-tailed and correlated, so each counts as half a sample.
     return evidence if geometry.is_random else evidence / 2
 
@@ -141,7 +155,9 @@ def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
         return np.abs(np.diff(geometry.to_groups(candidates).sum(-3).reshape(len(candidates), -1)))
 
     recorded = compute_changes(readings[None])
-    floor = compute_median(recorded) / 2 + np.nan_to_num(recorded).mean() * _MIN_RELATIVE_CHANGE + TINY
+    floor = (
+        compute_median(recorded) / 2 + np.nan_to_num(recorded).mean() * _MIN_RELATIVE_CHANGE + TINY
+    )
 
     def compute_sums(candidates: Array) -> Array:
         """Compute the log ratio of the densities of each sum, at a scale of its own."""

@@ -6,10 +6,8 @@ import numpy as np
 
 from spyrit_deepem.calibration.geometry import Array
 from spyrit_deepem.calibration.model.covariance import TINY
-from spyrit_deepem.calibration.significance import get_energy_threshold
+from spyrit_deepem.calibration.significance import MEDIAN_ENERGY, get_energy_threshold
 
-#: The median of a squared standard normal variable.
-MEDIAN_ENERGY = 0.455
 #: The standard error of the logarithm of a median energy, times the square root of the count.
 MEDIAN_LOG_STD = 2.3
 #: The values of real images follow a Student distribution with about these degrees of freedom.

@@ -25,17 +25,14 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
     # Integer counts in dim light, and noiseless scans of simple scenes, have many ties.
     tie_probability = frequencies.max(initial=1) / len(starts)
     is_stuck = tie_probability ** (lengths - 1) * count < FALSE_ALARM_PROBABILITY
-    is_stuck &= (
-        (lengths >= _MIN_RUN_LENGTH) & (lengths != geometry.group_count)
-    )
+    is_stuck &= (lengths >= _MIN_RUN_LENGTH) & (lengths != geometry.group_count)
     is_stuck &= lengths @ is_stuck < _MAX_STUCK_FRACTION * np.isfinite(readings).sum()
     is_padding = is_stuck & (starts + lengths == count) & (run_values == 0)
     masks = {
         "zero_padding": is_padding.repeat(lengths),
         "outliers": (is_stuck & ~is_padding).repeat(lengths),
     }
-    if geometry.layout == "single" and len(values) > 1:
-        # With sums, a clipped reading is an outlier, which is the stronger test.
+    if geometry.layout != "differences" and len(values) > 1:
         is_ceiling = readings == values[-1]
         upper_ties = frequencies[-1 - max(4, len(values) // 50) : -1].mean()
         masks["clipping"] = is_ceiling & (

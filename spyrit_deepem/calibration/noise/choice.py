@@ -25,7 +25,11 @@ from spyrit_deepem.calibration.noise.marginal_likelihood import (
     NoiseEstimate,
     estimate_noise_variance,
 )
-from spyrit_deepem.calibration.significance import MIN_GROUP_COUNT, get_energy_threshold
+from spyrit_deepem.calibration.significance import (
+    MEDIAN_ENERGY,
+    MIN_GROUP_COUNT,
+    get_energy_threshold,
+)
 from spyrit_deepem.calibration.summary import Summary
 
 #: Variances are pooled if their mean exceeds their harmonic mean by less than this factor. The
@@ -38,6 +42,8 @@ _MIN_VARIANCE_RATIO = 1.5
 _MIN_MEASUREMENT_COUNT = 8
 #: The spectrum shows noise, and does not only bound it, up to this error of the logarithm.
 _MAX_IDENTIFIED_LOG_STD = 0.6
+#: Three standard errors of the logarithm of a median energy, times the root of the count.
+_MEDIAN_MARGIN = 7.0
 #: The prior log odds that integer readings are photon counts.
 _PHOTON_COUNT_LOG_ODDS = 2.0
 #: The round-off of readings that were computed in float32, relative to the largest value.
@@ -97,7 +103,16 @@ def _estimate_from_spectrum(
     is_count = summary.is_integer & (shot_variance > 0)
     log_odds = torch.full_like(shot_variance, _PHOTON_COUNT_LOG_ODDS).where(is_count, -1e4)
     expected = NoiseBound(shot_variance, torch.zeros_like(log_odds), log_odds, is_strict=False)
-    return estimate_noise_variance(measurements, geometry.cache, expected)
+    estimate = estimate_noise_variance(measurements, geometry.cache, expected)
+    if geometry.has_sums or not geometry.is_diagonal or not geometry.is_testable:
+        return estimate
+    # A periodic scene has a few very large values, which the eigenbasis spreads like noise.
+    energy = (
+        measurements.values.detach().square().where(measurements.variance < torch.inf, torch.inf)
+    )
+    median = energy.topk(1 + energy.shape[1] // 2).values[:, -1:]
+    bound = median * (math.exp(_MEDIAN_MARGIN / math.sqrt(energy.shape[1])) / MEDIAN_ENERGY)
+    return replace(estimate, variance=estimate.variance.minimum(bound.where(bound > 0, torch.inf)))
 
 
 def estimate_scan_noise(
