@@ -18,6 +18,7 @@ from spyrit_deepem.acquisition.layouts import (
     resolve_layout,
 )
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.utils.tensors import RealArray, check_array_size, to_real_tensor
 
 Counts: TypeAlias = NDArray[np.number] | Tensor
@@ -369,8 +370,9 @@ class Acquisition:
             >>> round(float(scan.fit_detector().gain), 1)
             1.0
         """
-        basis = self.patterns.walsh_basis
-        if basis is None or basis.dc_index is None or self.layout not in SPLIT_LAYOUTS:
+        basis = self.patterns
+        is_split = self.layout in SPLIT_LAYOUTS
+        if not isinstance(basis, HadamardPatterns) or basis.dc_index is None or not is_split:
             raise ValueError(
                 "fit_detector requires both readings of the constant pattern, whose negative part "
                 f"is dark; got {self.patterns!r} in layout {self.layout!r}"

@@ -13,6 +13,7 @@ from spyrit_deepem.acquisition.layouts import (
 )
 from spyrit_deepem.acquisition.scan import Acquisition, check_detector_type, check_patterns_type
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
 from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
 
@@ -23,7 +24,7 @@ def _compute_light(scene: Tensor, patterns: Patterns, layout: str) -> Tensor:
     chunk_size = get_chunk_size(patterns.pixel_count, scene)
     (light,) = map_chunks(lambda rows: [patterns.light(images[rows])], len(images), chunk_size)
     if layout == "single":
-        is_hadamard = (patterns.line_patterns or patterns).walsh_basis is not None
+        is_hadamard = isinstance(patterns.line_patterns or patterns, HadamardPatterns)
         if not is_hadamard and light[:, 1::2].any():
             raise ValueError(
                 "layout 'single' displays each row of the matrix once, so it requires "
