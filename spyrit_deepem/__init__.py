@@ -6,6 +6,6 @@ imports SPyRiT or deepinv: see :mod:`spyrit_deepem.spyrit` and :mod:`spyrit_deep
 
 import lazy_loader
 
-__version__ = "0.7.0"
+__version__ = "0.8.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

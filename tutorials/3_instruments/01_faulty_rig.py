@@ -64,11 +64,27 @@ show_images(images, truth)
 result.plot()
 
 # %%
+# Repair a lost reading
+# ---------------------
+# If the rig misses one trigger, every later reading is assigned to the wrong pattern. The
+# diagnostic estimates the index of the loss, and the readings are shifted back.
+recorded_volts = torch.cat([volts[:1001], volts[1002:], volts[-1:]])
+shifted_scan = em.Acquisition(recorded_volts, patterns)
+repaired = em.reconstruct(shifted_scan)
+print(repaired.diagnostics[0])
+
+images = {
+    "corrections=False": em.reconstruct(shifted_scan, corrections=False).image / white_level,
+    "Default": repaired.image / white_level,
+}
+show_images(images, truth)
+
+# %%
 # Detect a wrong pattern order
 # ----------------------------
 # A file of raw readings does not record its pattern order. A wrong order cannot be corrected, but
 # it is reported when the energy of the patterns contradicts it.
-mislabelled_scan = em.Acquisition(volts, em.HadamardPatterns(64, 2048, order="sylvester"))
+mislabelled_scan = em.Acquisition(volts, em.HadamardPatterns(64, 2048, order="raster"))
 for diagnostic in em.reconstruct(mislabelled_scan).diagnostics:
     if not diagnostic.corrected:
         print(diagnostic)
@@ -77,4 +93,5 @@ for diagnostic in em.reconstruct(mislabelled_scan).diagnostics:
 # Use your own data
 # -----------------
 # ``spyrit-deepem reconstruct readings.csv --size 64 --order zigzag -o image.tif --report`` prints
-# the same diagnostics, and stores them in the output file.
+# the same diagnostics, and stores them in the output file. It exits with status 3 if no image
+# explains the readings.

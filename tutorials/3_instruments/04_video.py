@@ -23,7 +23,8 @@ scan = em.simulate(video, em.HadamardPatterns(64, 1024), alpha, frames=True)
 # %%
 # Compare joint and separate reconstruction
 # -----------------------------------------
-# The static parts have less noise, the square is not smeared, and the flash stays in its frame.
+# The static parts have less noise, and the square is not smeared. The flash keeps its brightness,
+# and leaves only a faint outline in the next frame.
 joint = em.reconstruct(scan).image / alpha
 separate = em.reconstruct(scan, joint=False).image / alpha
 for index in (8, 9):
