@@ -162,15 +162,14 @@ def generate_patterns(options: argparse.Namespace) -> "PatternSequence":
 
 def describe_scan(scan: "Acquisition") -> str:
     """Summarise how a scan was interpreted: M, the layout, the repeats and the axes."""
-    fourier = scan.patterns.fourier_basis
-    if fourier is None:
-        descriptions = [f"M={scan.patterns.count}"]
-    else:
-        descriptions = [f"M={len(fourier.frequencies)} frequencies"]
-    if fourier is not None and scan.layout == "pairs":
-        descriptions.append(f"layout {fourier.phase_count} adjacent phases")
-    else:
-        descriptions.append(f"layout {scan.layout}")
+    from spyrit_deepem.operators.fourier import FourierPatterns
+
+    patterns = scan.patterns
+    descriptions = [f"M={patterns.count}", f"layout {scan.layout}"]
+    if isinstance(patterns, FourierPatterns):
+        descriptions[0] = f"M={len(patterns.frequencies)} frequencies"
+        if scan.layout == "pairs":
+            descriptions[1] = f"layout {patterns.phase_count} adjacent phases"
     descriptions.append("1 repeat" if len(scan.passes) == 1 else f"{len(scan.passes)} repeats")
     if scan.is_video:
         descriptions.append(f"{scan.batch_shape[0]} frames")

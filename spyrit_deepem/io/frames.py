@@ -86,7 +86,7 @@ def _render_group(patterns: HadamardPatterns | FourierPatterns, key: Tensor) -> 
     """Render the ``(P, h, w)`` displayed patterns of one Walsh index or Fourier frequency."""
     group: Patterns
     weights = patterns.demodulation
-    if patterns.fourier_basis is None:
+    if isinstance(patterns, HadamardPatterns):
         group = HadamardPatterns(patterns.shape, order=key[None])
     else:
         group = FourierPatterns(patterns.shape, key[None])
@@ -202,7 +202,7 @@ def write_frames(
         placement.enlarge_pattern(item, dither) for item in _render_patterns(patterns, layout)
     )
     if path.suffix.lower() in _NUMBERED_SUFFIXES:
-        bmp_mode = "1" if dither or patterns.fourier_basis is None else "RGB"
+        bmp_mode = "1" if dither or isinstance(patterns, HadamardPatterns) else "RGB"
         mode = bmp_mode if path.suffix.lower() == ".bmp" else "L"
         for frame_path, frame in zip(frame_paths, frames, strict=True):
             Image.fromarray(frame).convert(mode).save(frame_path, compress_level=1)
@@ -229,7 +229,7 @@ def write_frames(
 def write_order(patterns: HadamardPatterns | FourierPatterns, path: Path) -> None:
     """Write the indices or frequencies of ``patterns`` as the text file that ``--order`` reads."""
     height, width = patterns.shape
-    if patterns.fourier_basis is None:
+    if isinstance(patterns, HadamardPatterns):
         title = f"{height}x{width} Walsh patterns: row sequency * {width} + column sequency"
     else:
         title = f"{height}x{width} Fourier patterns: row frequency, column frequency"

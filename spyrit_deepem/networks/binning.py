@@ -101,8 +101,8 @@ class BinnedGrid:
 
 def build_binned_grids(cache: OperatorCache) -> list[BinnedGrid]:
     """Build the grids on which the operator's scans may be denoised, the finest first."""
-    patterns = cache.operator.walsh_basis
-    if patterns is None:
+    patterns = cache.operator
+    if not isinstance(patterns, HadamardPatterns):
         return []
     level_count = (min(patterns.shape) // _MIN_SIDE).bit_length()
     grids = [BinnedGrid(patterns, 2**level) for level in range(1, level_count)]

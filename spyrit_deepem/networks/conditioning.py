@@ -110,7 +110,7 @@ class WalshConditioning(Conditioning):
     Args:
         measurements: The measurements, with their fitted amplitude.
         cache: The operator.
-        patterns: Its Walsh basis.
+        patterns: The same operator, as Hadamard patterns.
     """
 
     def __init__(
@@ -272,7 +272,6 @@ class ProbedConditioning(Conditioning):
 
 def build_conditioning(measurements: Measurements, cache: OperatorCache) -> Conditioning:
     """Compute the scales of a batch whose amplitude is fitted."""
-    basis = cache.operator.walsh_basis
-    if basis is None:
-        return ProbedConditioning(measurements, cache)
-    return WalshConditioning(measurements, cache, basis)
+    if isinstance(cache.operator, HadamardPatterns):
+        return WalshConditioning(measurements, cache, cache.operator)
+    return ProbedConditioning(measurements, cache)

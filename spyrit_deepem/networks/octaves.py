@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.amplitude import PatternGroups
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.utils.tensors import CachedTensor
@@ -36,19 +37,19 @@ class OctaveBands:
 
     def __init__(self, cache: OperatorCache) -> None:
         height, width = cache.operator.shape[-2:]
-        basis = cache.operator.walsh_basis
         vertical = assign_octaves(height, _OCTAVE_COUNT)
         horizontal = assign_octaves(width, _OCTAVE_COUNT)
         labels = vertical[:, None] * _OCTAVE_COUNT + horizontal
-        measured_labels = labels.flatten() if basis is None else basis.gather_coefficients(labels)
+        band_sizes = labels.flatten().bincount(minlength=BAND_COUNT).clamp_min(1).double()
+        measured_labels = labels.flatten()
+        offsets = torch.zeros_like(band_sizes)
+        if isinstance(cache.operator, HadamardPatterns):
+            measured_labels = cache.operator.gather_coefficients(labels)
+            # Without the constant pattern, the pair sums still measure the mean, in the last band.
+            offsets[-1] = (cache.operator.dc_index is None) / band_sizes[-1]
         self.groups = PatternGroups(measured_labels, BAND_COUNT)
         self._labels = CachedTensor(measured_labels)
-        band_sizes = labels.flatten().bincount(minlength=BAND_COUNT).clamp_min(1).double()
         self._weights = CachedTensor(1 / band_sizes)
-        # Without the constant pattern, the pair sums still measure the mean, in the last band.
-        offsets = torch.zeros_like(band_sizes)
-        if basis is not None and basis.dc_index is None:
-            offsets[-1] = 1 / band_sizes[-1]
         self._offsets = CachedTensor(offsets)
 
     def broadcast_to_coefficients(self, values: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
+from scipy.linalg import hadamard
 from torch import Tensor
 
 from spyrit_deepem.utils.tensors import CachedTensor
@@ -114,11 +115,7 @@ def compute_sylvester_sequencies(side: int) -> Tensor:
 
 def build_walsh_matrix(side: int) -> Tensor:
     """Build the ±1 Walsh functions as float64 rows, in sequency order."""
-    matrix = torch.ones(1, 1, dtype=torch.float64)
-    while len(matrix) < side:
-        upper_half = torch.cat([matrix, matrix], 1)
-        lower_half = torch.cat([matrix, -matrix], 1)
-        matrix = torch.cat([upper_half, lower_half])
+    matrix = torch.from_numpy(hadamard(side, dtype=float))
     return matrix[compute_sylvester_sequencies(side).argsort()]
 
 

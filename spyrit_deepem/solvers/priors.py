@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.transforms import (
     SeparableTransform,
     Shape,
@@ -129,10 +130,10 @@ class StationaryPrior(Prior):
         cosine = get_cosine_transform(self.shape)
         images = patterns.build_pattern_images()
 
-        def apply_covariance(rows: slice) -> list[Tensor]:
-            return [cosine.transpose(self.spectrum * cosine(images[rows]))]
+        def apply_covariance(rows: slice) -> Tensor:
+            return cosine.transpose(self.spectrum * cosine(images[rows]))
 
-        return map_chunks(apply_covariance, len(images), _CHUNK_SIZE)[0]
+        return map_chunks(apply_covariance, len(images), _CHUNK_SIZE)
 
     def hadamard_variances(self) -> Tensor:
         """Compute the ``(h, w)`` variances of the Walsh coefficients: a score map for ``order``."""
@@ -260,16 +261,17 @@ class DensePrior(Prior):
     @override
     def cross_covariance(self, patterns: Patterns) -> Tensor:
         self._check_pixel_count(patterns.shape)
-        basis = patterns.walsh_basis
-        if basis is not None and self.domain == "hadamard":
-            coefficients = self.covariance[basis.indices].double().unflatten(1, basis.shape)
-            return get_walsh_transform(basis.shape).transpose(coefficients / basis.pixel_count)
+        if isinstance(patterns, HadamardPatterns) and self.domain == "hadamard":
+            coefficients = self.covariance[patterns.indices].double().unflatten(1, patterns.shape)
+            return get_walsh_transform(patterns.shape).transpose(
+                coefficients / patterns.pixel_count
+            )
         images = self.matrix("image").unflatten(1, patterns.shape)
 
-        def measure_rows(rows: slice) -> list[Tensor]:
-            return [patterns.measure(images[rows].double())]
+        def measure_rows(rows: slice) -> Tensor:
+            return patterns.measure(images[rows].double())
 
-        (transposed,) = map_chunks(measure_rows, len(images), _CHUNK_SIZE)
+        transposed = map_chunks(measure_rows, len(images), _CHUNK_SIZE)
         return transposed.T.unflatten(1, patterns.shape)
 
 

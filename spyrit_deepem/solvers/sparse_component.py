@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.cache import OperatorCache
 
 #: The squared z-score of the signal that the data step may discard in one pattern. Noise exceeds
@@ -45,14 +46,14 @@ def separate_sparse_component(
 
     Args:
         measurements: The measurements of B images.
-        cache: The operator. Only one with a Walsh basis is split.
+        cache: The operator. Only Hadamard scans are split.
 
     Returns:
         The measurements of the stationary part, with their fitted amplitude, and the images
         ``(B, h, w)`` to add to its reconstruction, or None if no pattern is an outlier.
     """
-    basis = cache.operator.walsh_basis
-    if basis is None or basis.count < _MIN_PATTERN_COUNT:
+    basis = cache.operator
+    if not isinstance(basis, HadamardPatterns) or basis.count < _MIN_PATTERN_COUNT:
         return measurements, None
     flat_values = measurements.mean * basis.get_flat_response(measurements.values)
     remainder = cache.step.fit_amplitude(measurements)

@@ -108,8 +108,11 @@ class PatchFilters:
 
     def __init__(self, operator: Operator, sizes: Sequence[int], overlap: int) -> None:
         self._operator = operator
-        basis = operator.walsh_basis if operator.support is None else None
-        self._grid = _AdjointGrid(operator) if basis is None else _WalshGrid(basis)
+        self._grid = (
+            _WalshGrid(operator)
+            if isinstance(operator, HadamardPatterns)
+            else _AdjointGrid(operator)
+        )
         sides = (operator.pixel_count // operator.shape[-1], operator.shape[-1])
         cells = [max(1, round(side / _count_cells(operator))) for side in sides]
         self._scales = []

@@ -221,8 +221,8 @@ class UniversalTask(FixedTask):
         if random_source.host.random() < _NOISY_PROBABILITIES[side]:
             images = augmentation.sample_noisy_images(self.pool, count, side, random_source)
         elif random_source.host.random() < _UPSCALED_PROBABILITIES[side]:
-            patterns = cache.operator.walsh_basis
-            assert patterns is not None
+            patterns = cache.operator
+            assert isinstance(patterns, HadamardPatterns)
             images = augmentation.sample_upscaled_images(self.pool, count, patterns, random_source)
             bright_probability = _UPSCALED_BRIGHT_PROBABILITY
         else:

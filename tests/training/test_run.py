@@ -13,6 +13,7 @@ from training_helpers import IMAGES, flatten_weights, train_small
 
 import spyrit_deepem as em
 from spyrit_deepem.networks.checkpoint import Checkpoint, load_model
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.training import METHODS, trainer
 from spyrit_deepem.training.tasks import FixedTask
 from spyrit_deepem.training.trainer import Trainer
@@ -52,7 +53,11 @@ def test_a_universal_step_trains_on_hadamard_general_and_reference_batches(
     monkeypatch.setattr(trainer, "compute_loss", compute_loss)
     checkpoint = train_small(tmp_path / "model", device=device, steps=1, batches=3, universal=True)
     operators = [call.args[1].cache.operator for call in compute_loss.call_args_list]
-    assert [operator.walsh_basis is None for operator in operators] == [False, True, False]
+    assert [not isinstance(operator, HadamardPatterns) for operator in operators] == [
+        False,
+        True,
+        False,
+    ]
     assert operators[2] == em.HadamardPatterns(16, 64)
     assert np.isfinite(checkpoint.record["history"][0]["loss"])
     assert checkpoint.model.networks[0].head.weight.any()

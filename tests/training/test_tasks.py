@@ -7,6 +7,7 @@ import torch
 from training_helpers import CPU
 
 import spyrit_deepem as em
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.training import tasks
 from spyrit_deepem.training.random_source import RandomSource
 from spyrit_deepem.training.tasks import FixedTask, UniversalTask
@@ -32,7 +33,7 @@ def test_a_universal_task_alternates_reference_hadamard_and_general_batches(pool
     batches = [task.sample_batch(4, index, RandomSource([index], CPU)) for index in range(6)]
     operators = [batch.cache.operator for batch in batches]
     assert sum(operator is patterns for operator in operators) == 2
-    assert sum(operator.walsh_basis is None for operator in operators) == 1
+    assert sum(not isinstance(operator, HadamardPatterns) for operator in operators) == 1
     for batch in batches:
         assert batch.images.shape[1:] == batch.cache.operator.shape
         assert batch.measurements.values.isfinite().all()

@@ -1,13 +1,15 @@
 """Selection and arrangement of the readings among the columns of a table."""
 
 import re
+import reprlib
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from spyrit_deepem.io.arrays import Array
-from spyrit_deepem.io.scans.arrangements import Arrangement, arrange_rows
+from spyrit_deepem.calibration.evidence import DECISIVE_LOG_EVIDENCE
+from spyrit_deepem.io.arrays import Array, pad_with_nan
+from spyrit_deepem.io.scans.arrangements import MIN_AXIS_LENGTH, Arrangement, arrange_rows
 from spyrit_deepem.io.scans.column_names import (
     Role,
     classify_column,
@@ -17,6 +19,7 @@ from spyrit_deepem.io.scans.column_names import (
 from spyrit_deepem.io.scans.constant_pattern import compute_contrast, has_constant_pattern
 from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 from spyrit_deepem.io.scans.table import Table
+from spyrit_deepem.io.scans.traces import compute_leading_evidence
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 LOG_OPTIONS = ("pattern_column", "polarity_column", "channel_column", "monitor_column")
@@ -171,4 +174,39 @@ def check_columns(table: Table, indices: list[int], arrangement: Arrangement) ->
             f"the columns {table.format_labels(indices)} are neither pairs nor channels of one "
             f"scan; {_ADVICE}, or specify wavelengths (--wavelengths). "
             "If a comma is the decimal mark, use points"
+        )
+
+
+def check_last_title(title: str, readings: Array, sequence: PatternSequence) -> None:
+    """Check that the text above a single column is not its first reading, such as ``about 1994``.
+
+    Raises:
+        ValueError: If the ``(n,)`` readings evidently start at the second of the scan.
+    """
+
+    def starts_with_flux(values: Array) -> bool:
+        counts = pad_with_nan(values[: sequence.pass_length], sequence.pass_length)
+        return has_constant_pattern(counts, sequence.patterns, sequence.layout)
+
+    number = re.search(r"-?\d+(\.\d+)?", title)
+    length = len(readings)
+    is_one_short = length % sequence.group_size or (length + 1) % sequence.pass_length == 0
+    if not (number or (title and is_one_short)):
+        return
+    if not sequence.is_paired and starts_with_flux(readings):
+        return
+    # Both alignments lack their first reading, so that their densities are comparable.
+    alignments = [np.r_[np.nan, readings[1:]], np.r_[np.nan, readings]]
+    is_shifted = np.diff(compute_leading_evidence(alignments, sequence)) > DECISIVE_LOG_EVIDENCE
+    # Without pairs, a shift hardly changes the density, but it loses the constant pattern.
+    if number and not sequence.is_paired:
+        is_shifted |= starts_with_flux(np.r_[float(number[0]), readings])
+    if sequence.layout == "pairs":
+        # A reading that was lost later shifts most pairs too, but not the first ones.
+        prefixes = [row[: MIN_AXIS_LENGTH * sequence.group_size] for row in alignments]
+        is_shifted &= np.diff(compute_leading_evidence(prefixes, sequence)) >= 0
+    if is_shifted:
+        raise ValueError(
+            f"the first cell, {reprlib.repr(title)}, is not a plain number, but the other readings "
+            "start at the second of the scan; write the first one, or nan if it is missing"
         )

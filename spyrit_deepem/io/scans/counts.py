@@ -16,13 +16,20 @@ from spyrit_deepem.io.scans.columns import (
     arrange_by_names,
     arrange_selected,
     check_columns,
+    check_last_title,
     select_columns,
 )
-from spyrit_deepem.io.scans.constant_pattern import check_repeats, find_repeat_length
+from spyrit_deepem.io.scans.constant_pattern import (
+    check_repeats,
+    find_repeat_length,
+)
 from spyrit_deepem.io.scans.logs import sort_log
 from spyrit_deepem.io.scans.options import PatternSequence, ReadOptions
 from spyrit_deepem.io.scans.table import Table
-from spyrit_deepem.io.scans.traces import integrate_trace, reject_oversampling
+from spyrit_deepem.io.scans.traces import (
+    integrate_trace,
+    reject_oversampling,
+)
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 
 #: Frames, channels and readings.
@@ -115,6 +122,8 @@ def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions
     if matrix is not None:
         return matrix
     names = [table.names[index] for index in indices]
+    if len(table.names) == 1 and not (options.samples_per_pattern or table.blank_rows):
+        check_last_title(table.last_title, values[:, 0], sequence)
     is_named = options.columns is None and bool(arrange_by_names(values, names, sequence))
     kept = slice(None) if is_named or options.columns else find_reading_columns(values)
     if options.has_time_rows:

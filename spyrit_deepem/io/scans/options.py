@@ -34,8 +34,7 @@ _BASIS_NAMES = ("hadamard", "fourier", "raster")
 
 def count_groups(patterns: Patterns) -> int:
     """Return the number that ``count`` specifies: of Fourier frequencies, or else of patterns."""
-    fourier = patterns.fourier_basis
-    return patterns.count if fourier is None else len(fourier.frequencies)
+    return len(patterns.frequencies) if isinstance(patterns, FourierPatterns) else patterns.count
 
 
 def read_numbers(source: NumberSource, name: str) -> Array:

@@ -54,6 +54,7 @@ class Table:
         line_numbers: The line of each row of a text file.
         blank_rows: The indices of the rows without content: spacing, or missing readings.
         delimiter: The delimiter of a text file.
+        last_title: The text of the row directly above the data, if there is one.
     """
 
     cells: Array
@@ -62,6 +63,7 @@ class Table:
     line_numbers: Sequence[int] = ()
     blank_rows: Sequence[int] = ()
     delimiter: str = ""
+    last_title: str = ""
 
     def format_labels(self, indices: Sequence[int]) -> str:
         """List the names, or else the numbers, of some columns for an error message."""
@@ -246,6 +248,7 @@ def read_table(path: Path, *, numbered_header: bool = True) -> Table:
     if numbered_header and not has_names and rows[start + 1 :] and _is_numbered_header(rows[start]):
         headers = [rows[start]]
         start += 1
+    title = " ".join(rows[start - 1]) if start else ""
     header = max(reversed(headers), key=rank_header, default=[])
     rows = [row if any(row) else [""] * width for row in rows[start:]]
     line_numbers = line_numbers[start:]
@@ -256,4 +259,4 @@ def read_table(path: Path, *, numbered_header: bool = True) -> Table:
     # Without a header, text beside empty cells may be a title that a spreadsheet has padded.
     blank_rows = np.flatnonzero(((cells if header else cells[:, numeric_columns]) == "").all(1))
     names = [*header, *[""] * width][:width]
-    return Table(cells, names, numeric_columns, line_numbers, blank_rows.tolist(), delimiter)
+    return Table(cells, names, numeric_columns, line_numbers, blank_rows.tolist(), delimiter, title)

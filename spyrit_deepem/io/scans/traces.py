@@ -115,7 +115,7 @@ def _count_tested_readings(sequence: PatternSequence) -> int:
     return min(limit, sequence.pass_length)
 
 
-def _compute_leading_evidence(rows: Sequence[Array], sequence: PatternSequence) -> Array:
+def compute_leading_evidence(rows: Sequence[Array], sequence: PatternSequence) -> Array:
     """Compute the log evidence of equally many leading readings of each row."""
     length = min(_count_tested_readings(sequence), *map(len, rows))
     if length < MIN_MEASUREMENT_COUNT * sequence.group_size:
@@ -135,7 +135,7 @@ def _score_readings(readings: Array, sequence: PatternSequence) -> tuple[bool, f
     readings = readings[: _count_tested_readings(sequence)]
     jitter = np.random.default_rng(0).uniform(0, _NEIGHBOUR_COUNT, len(readings))
     permuted = readings[np.argsort(np.arange(len(readings)) + jitter)]
-    evidence = float(np.diff(_compute_leading_evidence([permuted, readings], sequence))[0])
+    evidence = float(np.diff(compute_leading_evidence([permuted, readings], sequence))[0])
     if evidence < DECISIVE_LOG_EVIDENCE or sequence.patterns.dc_index is None:
         return False, evidence
     prefix = sequence.select_prefix(len(readings))
@@ -170,7 +170,7 @@ def _find_start(readings: Array, sequence: PatternSequence) -> int:
     # Readings that are mostly idle vary so little that they would have the highest density.
     if not starts_with_flux and departure < _count_tested_readings(sequence) // 2:
         starts.insert(0, 0)
-    evidence = _compute_leading_evidence([readings[start:] for start in starts], sequence)
+    evidence = compute_leading_evidence([readings[start:] for start in starts], sequence)
     return starts[np.argmax(evidence > evidence.max() - DECISIVE_LOG_EVIDENCE)]
 
 

@@ -8,6 +8,8 @@ iterations; unequal variances and missing measurements use preconditioned conjug
 """
 
 from spyrit_deepem.operators.base import Operator, Patterns
+from spyrit_deepem.operators.fourier import FourierPatterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.matrix import check_matrix_size
 from spyrit_deepem.solvers.priors import Prior, StationaryPrior
 from spyrit_deepem.solvers.systems.base import System
@@ -20,7 +22,7 @@ from spyrit_deepem.solvers.systems.stationary import StationarySystem
 
 
 def build_system(operator: Operator, prior: Prior) -> System:
-    """Build the fastest system that the capabilities of ``operator`` and ``prior`` allow.
+    """Build the fastest system that the structure of ``operator`` and ``prior`` allows.
 
     Raises:
         ValueError: If ``prior`` does not match ``operator``, or a dense system is too large.
@@ -31,10 +33,10 @@ def build_system(operator: Operator, prior: Prior) -> System:
             raise ValueError("the prior's spectrum is zero everywhere")
         if operator.is_permutation:
             return RasterSystem(operator, prior)
-        if operator.walsh_basis is not None:
-            return StationarySystem(operator.walsh_basis, prior)
-        if operator.fourier_basis is not None:
-            return FourierSystem(operator, operator.fourier_basis.frequencies, prior)
+        if isinstance(operator, HadamardPatterns):
+            return StationarySystem(operator, prior)
+        if isinstance(operator, FourierPatterns):
+            return FourierSystem(operator, prior)
         if operator.line_patterns is not None:
             return LineSystem(operator, operator.line_patterns, prior)
         if not isinstance(operator, Patterns):

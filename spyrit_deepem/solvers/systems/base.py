@@ -49,13 +49,14 @@ class System(ABC):
     """
 
     is_nearly_diagonal = False
+    _diagonal: CachedTensor
 
     def __init__(self, operator: Operator) -> None:
         self._operator = operator
 
-    @abstractmethod
     def get_diagonal(self, like: Tensor) -> Tensor:
         """Return the ``(M,)`` diagonal of G, in the dtype and on the device of the residuals."""
+        return self._diagonal.cast_like(like)
 
     @abstractmethod
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from typing_extensions import override
 
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.solvers.conjugate_gradients import LinearMap, solve_conjugate_gradients
 from spyrit_deepem.solvers.systems.base import Eigenbasis, System, decompose_gram
 from spyrit_deepem.solvers.systems.iterative import solve_iteratively
@@ -39,7 +40,7 @@ _MIN_REDUCED_RATIO = 1.5
 
 def _compute_gram(patterns: Patterns, cross_covariance: Tensor) -> Tensor:
     """Compute G; without a fast transform, only its blocks on and below the diagonal."""
-    has_fast_transform = patterns.walsh_basis is not None
+    has_fast_transform = isinstance(patterns, HadamardPatterns)
     matrix = None if has_fast_transform else patterns.build_pattern_images().flatten(1)
     gram = cross_covariance.new_empty(patterns.count, patterns.count)
     for start in range(0, patterns.count, _GRAM_CHUNK_SIZE):
@@ -59,11 +60,10 @@ def _compute_gram(patterns: Patterns, cross_covariance: Tensor) -> Tensor:
 
 def _find_flip_symmetries(patterns: Patterns, cross_covariance: Tensor) -> dict[int, Tensor]:
     """Map each axis on which the prior is flip-invariant to the parity of every pattern."""
-    basis = patterns.walsh_basis
-    if basis is None:
+    if not isinstance(patterns, HadamardPatterns):
         return {}
     symmetries = {}
-    for axis, sequencies in zip((-2, -1), basis.get_sequencies(), strict=True):
+    for axis, sequencies in zip((-2, -1), patterns.get_sequencies(), strict=True):
         parities = sequencies % 2
         signs = 1 - 2 * parities[:, None, None]
         error = cross_covariance.flip(axis).mul_(signs).sub_(cross_covariance)
@@ -185,7 +185,7 @@ class DenseSystem(System):
         self._blocks: list[_Block | _ReducedBlock]
         if is_reduced:
             self._blocks = [_ReducedBlock(matrix, cross_covariance)]
-        elif patterns.walsh_basis is None:
+        elif not isinstance(patterns, HadamardPatterns):
             self._blocks = [_Block(gram, cross_covariance, _MIN_FUSED_BATCH_SIZE)]
         else:
             self._blocks = [
@@ -244,7 +244,7 @@ class DenseSystem(System):
         )
 
     def _solve_general(self, residual: Tensor, variance: Tensor) -> Tensor:
-        if self._operator.walsh_basis is None:
+        if not isinstance(self._operator, HadamardPatterns):
             # For speckle or 0/1 patterns, the round-off of G z in float32 can exceed the noise.
             # MPS has no float64.
             residual = (residual.cpu() if residual.is_mps else residual).double()
@@ -253,10 +253,6 @@ class DenseSystem(System):
         return solve_iteratively(
             self._multiply_gram, self._invert_pooled, diagonal, residual, variance
         )
-
-    @override
-    def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._diagonal.cast_like(like)
 
     @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:

@@ -13,8 +13,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from typing_extensions import override
 
-from spyrit_deepem.operators.base import Operator
-from spyrit_deepem.operators.fourier import compute_flat_indices, wrap_frequencies
+from spyrit_deepem.operators.fourier import FourierPatterns, compute_flat_indices, wrap_frequencies
 from spyrit_deepem.operators.transforms import (
     SeparableTransform,
     build_cosine_matrix,
@@ -141,15 +140,15 @@ class FourierSystem(System):
 
     Args:
         patterns: The operator.
-        frequencies: ``(F, 2)``: the frequency of each pair of its measurements.
         prior: The prior.
     """
 
     is_nearly_diagonal = True
 
-    def __init__(self, patterns: Operator, frequencies: Tensor, prior: StationaryPrior) -> None:
+    def __init__(self, patterns: FourierPatterns, prior: StationaryPrior) -> None:
         super().__init__(patterns)
         shape = prior.shape
+        frequencies = patterns.frequencies
         indices = compute_flat_indices(frequencies, shape)
         conjugate_indices = compute_flat_indices(-frequencies, shape)
         # Conjugation flips the sign of the imaginary part, so it is zero if self-conjugate.
@@ -190,10 +189,6 @@ class FourierSystem(System):
         row_residual = self._sum_duplicates(weights * residual) / precision
         row_variance = (largest_variance / precision).masked_fill(is_row_missing, torch.inf)
         return row_residual, row_variance
-
-    @override
-    def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._diagonal.cast_like(like)
 
     @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:

@@ -141,10 +141,6 @@ class LineSystem(System):
         return bool((max_variance > _MAX_ROW_VARIANCE_RATIO * min_variance).any())
 
     @override
-    def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._diagonal.cast_like(like)
-
-    @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:
         variance = variance.clamp_min(self._min_variance)
         if variance.shape[1] > 1 and self._can_factorize_rows:

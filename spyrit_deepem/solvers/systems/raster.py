@@ -32,10 +32,6 @@ class RasterSystem(System):
         return self._operator.measure(self._cosine.transpose(coordinates))
 
     @override
-    def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._diagonal.cast_like(like)
-
-    @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:
         if variance.shape[1] == 1:
             return self._project_values(residual) / (self._spectrum.cast_like(residual) + variance)

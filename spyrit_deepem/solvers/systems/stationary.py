@@ -122,10 +122,6 @@ class StationarySystem(System):
         return self._multilevel_inverse if is_bright.any() else self._full_scan_inverse
 
     @override
-    def get_diagonal(self, like: Tensor) -> Tensor:
-        return self._diagonal.cast_like(like)
-
-    @override
     def solve(self, residual: Tensor, variance: Tensor) -> Tensor:
         invert_pooled = self._select_inverse(variance)
         if variance.shape[1] == 1 and (self._is_full or self._is_factorized):

@@ -239,3 +239,37 @@ def test_unselected_column_is_not_parsed(tmp_path):
 def test_two_selected_detectors_are_channels(tmp_path):
     content = format_rows("{1},{2},7\n", SPECTRA, "left,right,gain\n")
     assert np.array_equal(read_text(tmp_path, content, columns="left,right").counts, SPECTRA.T[1:3])
+
+
+@pytest.mark.parametrize("count", [None, 64])
+@pytest.mark.parametrize(
+    ("cell", "layout", "counts"),
+    [
+        ("about {}", "pairs", COUNTS),
+        ("overflow", "pairs", COUNTS),
+        ("about {}", "single", PAIRS[:, 0]),
+        ("about {}", "differences", PAIRS[:, 0] - PAIRS[:, 1]),
+    ],
+)
+def test_invalid_first_reading_is_not_a_header(tmp_path, cell, layout, counts, count):
+    cell = cell.format(counts[0])
+    content = "\n".join(map(str, [cell, *counts[1:]]))
+    with pytest.raises(ValueError, match=f"first cell, '{cell}', is not a plain number"):
+        read_text(tmp_path, content, layout=layout, count=count)
+    scan = read_text(
+        tmp_path, format_rows("{}\n", counts, "Channel 1994\n"), layout=layout, count=count
+    )
+    assert np.array_equal(scan.counts, counts)
+
+
+def test_header_of_a_column_that_lost_a_later_reading_is_not_a_reading(tmp_path):
+    counts = np.delete(COUNTS, 34)
+    with pytest.warns(UserWarning, match="interrupted"):
+        scan = read_text(tmp_path, "\n".join(map(str, ["counts", *counts])))
+    assert np.array_equal(scan.counts, counts[:-1])
+
+
+def test_header_of_a_column_that_ends_inside_a_pair_is_not_a_reading(tmp_path):
+    with pytest.warns(UserWarning, match="interrupted"):
+        scan = read_text(tmp_path, "\n".join(map(str, ["Run 3", *COUNTS[:-1]])))
+    assert np.array_equal(scan.counts, COUNTS[:-2])
