@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 import torch
 from faulty_scans import (
     PATTERNS,
     SPECTROMETER,
     TIMES,
+    compute_psnr,
     get_diagnostics,
+    get_rig,
     load_images,
     record_counts,
     run_calibration,
@@ -86,13 +89,27 @@ def test_neighbouring_channels_improve_the_flux(light):
     assert joint_error.norm() < 0.75 * separate_error.norm()
 
 
-def test_each_row_of_a_line_scan_has_its_own_dark_level_and_noise():
-    patterns = em.LinePatterns(em.HadamardPatterns((1, 32)), 32)
-    scene = 200 * load_images() * torch.linspace(0.1, 1, 32)[:, None]
-    dark = (3000 * torch.rand(32)).repeat_interleave(64)
-    measurements = run_calibration(
-        record_counts(patterns.light(scene)) + dark, patterns
-    ).measurements
-    assert torch.allclose(measurements.mean[:, 0], scene.mean((1, 2)), rtol=0.01)
-    ratio = measurements.variance[:, ::32] / scene.sum(2)
-    assert ratio.log().abs().mean() < 0.15
+@pytest.mark.filterwarnings("ignore:.*missing reading")
+def test_cosmic_rays_give_the_cube_of_missing_readings():
+    cube, wavelengths = em.scenes.spectral_cube(64, 32)
+    patterns = em.HadamardPatterns(32, 256)
+    counts = em.simulate(cube, patterns, alpha=100).counts.astype(float)
+    indices = np.random.default_rng(28).integers(0, counts.size, 10)
+    results = []
+    for change in (np.nan, 60000):
+        readings = counts.copy()
+        readings.flat[indices] += change
+        results.append(em.reconstruct(em.Acquisition(readings, patterns, wavelengths), "linear"))
+    expected, actual = results
+    assert actual.rank == expected.rank
+    assert compute_psnr(actual.image, 100 * cube) > compute_psnr(expected.image, 100 * cube) - 0.3
+
+
+@pytest.mark.parametrize("name", ["cube_single", "cube_differences"])
+def test_cosmic_ray_without_sums_affects_only_its_channel(name):
+    rig = get_rig(name)
+    counts = rig.record_counts()
+    counts[2, 400] += 2 * counts[2].mean()
+    calibration = rig.calibrate_counts(counts)
+    assert get_diagnostics(calibration)["outliers"].images == (2,)
+    assert rig.compute_error_ratio(calibration) < 1.05

@@ -1,13 +1,17 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from faulty_scans import (
     PATTERNS,
     SPECTROMETER,
     compute_light,
+    compute_psnr,
     get_diagnostics,
+    load_camera,
     load_images,
+    reconstruct_counts,
     record_counts,
     run_calibration,
 )
@@ -135,3 +139,32 @@ def test_noise_of_a_short_scan_is_seldom_underestimated(count):
     # The scatter of the pair sums alone falls below this once in a hundred scans.
     limit = chi2.ppf(0.01, count - 1) / (count - 1)
     assert (ratios < limit).float().mean() < 0.022
+
+
+ROWS, COLUMNS = np.mgrid[:32, :32]
+DETAILED_SCENES = {
+    "point": 1.0 * ((ROWS == 10) & (COLUMNS == 6)),
+    "disk": 1.0 * (np.hypot(ROWS - 15.5, COLUMNS - 15.5) < 32 / 3),
+    "checkerboard": 1.0 * ((ROWS // 3 + COLUMNS // 3) % 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("scene_name", "is_line_scan"),
+    [("checkerboard", False), ("point", False), ("point", True), ("disk", True)],
+)
+def test_detail_in_bright_light_survives_without_sums(scene_name, is_line_scan):
+    scene = 1e4 * DETAILED_SCENES[scene_name]
+    patterns = build_patterns("lines") if is_line_scan else em.HadamardPatterns(32)
+    counts = em.simulate(scene, patterns, 1, layout="differences").counts
+    result = reconstruct_counts(counts, patterns, "differences")
+    assert not any(diagnostic.corrected for diagnostic in result.diagnostics)
+    assert compute_psnr(result.image, scene) > 35
+
+
+def test_pairs_divided_by_their_sum_are_not_noiseless():
+    pairs = record_counts(PATTERNS.light(10 * load_camera()[None])).view(-1, 2)
+    flux = pairs.sum(1).mean()
+    counts = (flux * pairs / pairs.sum(1, keepdim=True)).view(1, -1)
+    variance = run_calibration(counts).measurements.mean_variance
+    assert float(variance) == pytest.approx(float(flux), rel=0.4)
