@@ -99,7 +99,9 @@ def test_offset_of_differences_is_subtracted(name, fraction):
     counts[:, 0::2] += offset
     calibration = rig.calibrate_counts(counts)
     assert get_diagnostics(calibration).keys() == {"difference_offset"}
-    assert calibration.diagnostics[0].size == pytest.approx(float(offset.mean()), rel=0.2)
+    # A cube reports the offset of its channels' mean, in which each is weighted by its light.
+    expected_size = float(offset.square().sum() / offset.sum())
+    assert calibration.diagnostics[0].size == pytest.approx(expected_size, rel=0.1)
     assert rig.compute_error_ratio(calibration) < MAX_ERROR_RATIO
 
 
