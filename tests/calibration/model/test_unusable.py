@@ -64,7 +64,7 @@ def test_zero_padding_is_missing_from_its_first_reading():
     calibration = run_calibration(counts)
     assert get_diagnostics(calibration)["zero_padding"].indices == tuple(range(700, 1024))
     is_missing = calibration.measurements.variance.isinf()
-    assert torch.equal(is_missing, (torch.arange(512) >= 350).expand(4, -1))
+    assert torch.equal(is_missing, torch.arange(512)[None] >= 350)
 
 
 def test_dark_negative_halves_of_binary_patterns_are_not_padding():
