@@ -19,10 +19,9 @@ from spyrit_deepem.fitting import (
     fit_scans,
 )
 from spyrit_deepem.io.priors import load_prior
-from spyrit_deepem.networks.checkpoint import SHIPPED_MODELS, load_model
+from spyrit_deepem.networks.checkpoint import BUILT_IN_MODELS, load_model
 from spyrit_deepem.networks.linear import LinearModel
 from spyrit_deepem.networks.model import Model
-from spyrit_deepem.networks.pseudo_inverse import PseudoInverseModel
 from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.operators.blur import BlurredOperator
 from spyrit_deepem.pipeline import (
@@ -43,10 +42,8 @@ def _load_built_in_model(name: str, device: torch.device) -> Model:
 
 def _prepare_model(model: PathLike | Model, device: torch.device) -> Model:
     """Return the model in evaluation mode on ``device``, without modifying the caller's object."""
-    if isinstance(model, str) and model in (*SHIPPED_MODELS, "linear"):
+    if isinstance(model, str) and model in BUILT_IN_MODELS:
         return _load_built_in_model(model, device)
-    if model == PseudoInverseModel.kind:
-        return PseudoInverseModel()
     if not isinstance(model, Model):
         return load_model(model).to(device)
     is_training = any(layer.training for layer in model.modules())

@@ -1,6 +1,7 @@
 """The result of a reconstruction."""
 
 from dataclasses import asdict, dataclass, field, replace
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -135,7 +136,7 @@ class Result:
             raise ValueError("interval requires std; call reconstruct(..., uncertainty=True)")
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, got {level}")
-        quantile = torch.special.ndtri(torch.tensor((1 + level) / 2, dtype=torch.float64)).item()
+        quantile = NormalDist().inv_cdf((1 + level) / 2)
         return self.image - quantile * self.std, self.image + quantile * self.std
 
     def residual(self, rows: slice = slice(None)) -> FloatArray:
@@ -143,7 +144,7 @@ class Result:
 
         The measurements :math:`m` and their noise :math:`\sigma` are those of the reconstruction,
         with one row per image or channel of the scan, also for reflectances and abundances. An
-        image absorbs part of the noise, so a root mean square below 1 is normal. A small residual
+        image fits part of the noise, so a root mean square below 1 is normal. A small residual
         does not show that the patterns or their order are correct.
 
         Args:

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from spyrit_deepem.utils.images import GreyImage, crop_and_resize, scale_to_unit_range
+from spyrit_deepem.utils.images import GrayImage, crop_and_resize, scale_to_unit_range
 
 #: The names in ``skimage.data`` of each split. The splits are disjoint.
 PICTURES = {
@@ -18,7 +18,7 @@ _UTILITY_NAMES = ("data_dir", "download_all", "file_hash", "lbp_frontal_face_cas
 _MIN_CROP_FRACTION = 0.3
 
 
-def _load_grey_picture(name: str) -> GreyImage:
+def _load_gray_picture(name: str) -> GrayImage:
     from skimage import data  # Importing scikit-image takes a noticeable time.
 
     if name not in data.__all__ or name in _UTILITY_NAMES:
@@ -46,7 +46,7 @@ def photograph(name: str = "camera", size: int = 64) -> Tensor:
         >>> photograph("camera", 32).shape
         torch.Size([32, 32])
     """
-    picture = _load_grey_picture(name)
+    picture = _load_gray_picture(name)
     return torch.tensor(crop_and_resize(picture, size))
 
 
@@ -73,7 +73,7 @@ def photographs(count: int, size: int = 64, split: str = "test") -> Tensor:
         raise ValueError(f"unknown split {split!r}; expected one of {', '.join(PICTURES)}")
     if count < 1:
         raise ValueError(f"count must be positive, got {count}")
-    pictures = [_load_grey_picture(name) for name in PICTURES[split]]
+    pictures = [_load_gray_picture(name) for name in PICTURES[split]]
     generator = np.random.default_rng(0)
     crops = []
     for index in range(count):

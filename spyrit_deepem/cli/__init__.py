@@ -1,4 +1,11 @@
-"""The ``spyrit-deepem`` command. Commands import torch only when they run, so help is instant."""
+"""The ``spyrit-deepem`` command.
+
+Each command is a module with ``add_arguments(parser)`` and ``run_command(options)``, whose
+docstring is its help. A command converts arguments and files to calls of the Python interface, and
+imports torch only when it runs, so help is instant. ``scans`` declares the arguments that describe
+a scan, ``protection`` keeps outputs from replacing inputs, and ``messages`` has the exit statuses.
+Invalid input gives a one-line error; any other exception is a bug, and keeps its traceback.
+"""
 
 import argparse
 import io

@@ -35,13 +35,10 @@ def describe_user_error(error: Exception) -> str:
 
 
 def _write_line(text: str, stream: TextIO) -> None:
-    """Write one line, with escapes for the characters that ``stream`` cannot encode."""
+    """Write one line above any progress bar."""
     from tqdm import tqdm
 
-    encoding = stream.encoding or "utf-8"
-    line = " ".join(text.splitlines())
-    escaped_line = line.encode(encoding, "backslashreplace").decode(encoding)
-    tqdm.write(escaped_line, stream)
+    tqdm.write(" ".join(text.splitlines()), stream)
     stream.flush()
 
 

@@ -93,8 +93,8 @@ def _render_group(patterns: HadamardPatterns | FourierPatterns, key: Tensor) -> 
         # The weights of P phases have amplitude 4 / P, but each frame spans black to white.
         weights = weights * (len(weights) / 4)
     signed_patterns = torch.tensordot(weights, group.build_pattern_images(), 1)
-    grey_levels = _WHITE * (1 + signed_patterns) / 2
-    return grey_levels.round().byte().numpy()
+    gray_levels = _WHITE * (1 + signed_patterns) / 2
+    return gray_levels.round().byte().numpy()
 
 
 def _get_group_keys(patterns: HadamardPatterns | FourierPatterns) -> Tensor:

@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, ImageSequence
 
 from spyrit_deepem.io.arrays import Array, convert_to_array, open_arrays, read_array, select_array
 from spyrit_deepem.utils.files import PathLike
-from spyrit_deepem.utils.images import GreyImage, crop_and_resize, scale_to_unit_range
+from spyrit_deepem.utils.images import GrayImage, crop_and_resize, scale_to_unit_range
 from spyrit_deepem.utils.tensors import RealArray
 
 #: A path, ``"stl10:DIRECTORY"``, or images in memory; see :func:`read_images`.
@@ -53,13 +53,13 @@ def _read_pages(path: PathLike, *, rgb: bool = False) -> Iterator[Array]:
         raise ValueError(f"{path} is not a readable picture: {error}") from None
 
 
-def _read_pictures(paths: Iterable[Path]) -> Iterator[GreyImage]:
+def _read_pictures(paths: Iterable[Path]) -> Iterator[GrayImage]:
     for path in paths:
         for pixels in _read_pages(path):
             yield scale_to_unit_range(pixels, path)
 
 
-def _read_stl10(root: str, split: str) -> Iterator[GreyImage]:
+def _read_stl10(root: str, split: str) -> Iterator[GrayImage]:
     # Importing torchvision takes seconds.
     from torchvision.datasets import STL10
 
@@ -73,7 +73,7 @@ def _is_hidden(relative_path: Path) -> bool:
     return any(part.startswith(".") for part in relative_path.parts)
 
 
-def _read_directory(directory: Path) -> Iterator[GreyImage]:
+def _read_directory(directory: Path) -> Iterator[GrayImage]:
     paths = [
         path
         for path in sorted(directory.rglob("*"))
@@ -84,12 +84,12 @@ def _read_directory(directory: Path) -> Iterator[GreyImage]:
     return _read_pictures(paths)
 
 
-def _convert_to_grey(samples: GreyImage) -> GreyImage:
+def _convert_to_gray(samples: GrayImage) -> GrayImage:
     """Convert grey or RGB samples ``(h, w, 1 or 3)`` to ``(h, w)``."""
     return samples[..., 0] if samples.shape[-1] == 1 else samples @ _LUMA_WEIGHTS
 
 
-def _split_array(images: Array, name: PathLike) -> Iterator[GreyImage]:
+def _split_array(images: Array, name: PathLike) -> Iterator[GrayImage]:
     """Yield the grey images of an array, each scaled separately as a picture file would be."""
     if images.ndim < 2 or images.size == 0:
         raise ValueError(f"{name} has shape {images.shape}; expected images (..., h, w)")
@@ -98,10 +98,10 @@ def _split_array(images: Array, name: PathLike) -> Iterator[GreyImage]:
         images = np.moveaxis(images, 1, -1) if is_planar_rgb else images[..., None]
     for image in images.reshape(-1, *images.shape[-3:]):
         samples = scale_to_unit_range(image[..., :_RGB_SAMPLE_COUNT], name)
-        yield _convert_to_grey(samples)
+        yield _convert_to_gray(samples)
 
 
-def read_images(source: ImageSource, split: str = "train") -> Iterator[GreyImage]:
+def read_images(source: ImageSource, split: str = "train") -> Iterator[GrayImage]:
     """Iterate over the images of a source, in greyscale and in [0, 1].
 
     8-bit images are divided by 255, and any other image by its maximum if that exceeds 1.
@@ -136,7 +136,7 @@ def read_images(source: ImageSource, split: str = "train") -> Iterator[GreyImage
 
 def read_squares(
     source: ImageSource, size: int, limit: int | None = None, split: str = "test"
-) -> GreyImage:
+) -> GrayImage:
     """Read images as greyscale squares: crop the centre of each, and resize it bilinearly.
 
     Args:
@@ -163,7 +163,7 @@ def read_squares(
     return np.stack([crop_and_resize(image, size) for image in images])
 
 
-def _read_scene_picture(path: PathLike, rgb: bool) -> GreyImage:
+def _read_scene_picture(path: PathLike, rgb: bool) -> GrayImage:
     pages = list(_read_pages(path, rgb=rgb))
     pixels = pages[0] if len(pages) == 1 else np.stack(pages)
     if rgb and len(pages) == _RGB_SAMPLE_COUNT and (pixels == pixels[:, :1]).all():
@@ -172,7 +172,7 @@ def _read_scene_picture(path: PathLike, rgb: bool) -> GreyImage:
     return scale_to_unit_range(pixels, path)
 
 
-def _read_scene_array(path: PathLike, rgb: bool) -> tuple[GreyImage, Array | None]:
+def _read_scene_array(path: PathLike, rgb: bool) -> tuple[GrayImage, Array | None]:
     with open_arrays(path) as loaders:
         pixels = select_array(loaders, ("cube", "image", "images"), ("wavelengths",))
         wavelengths = loaders["wavelengths"]().ravel() if "wavelengths" in loaders else np.empty(0)
@@ -181,13 +181,13 @@ def _read_scene_array(path: PathLike, rgb: bool) -> tuple[GreyImage, Array | Non
     if pixels.ndim != 3 or pixels.shape[-1] not in _SAMPLE_COUNTS:
         return scale_to_unit_range(pixels, path), None
     samples = scale_to_unit_range(pixels[..., :_RGB_SAMPLE_COUNT], path)
-    scene = np.moveaxis(samples, -1, 0) if rgb else _convert_to_grey(samples)
+    scene = np.moveaxis(samples, -1, 0) if rgb else _convert_to_gray(samples)
     return scene, None
 
 
 def read_scene(
     path: PathLike, size: int | tuple[int, int], *, rgb: bool = False
-) -> tuple[GreyImage, NDArray[np.float64] | None]:
+) -> tuple[GrayImage, NDArray[np.float64] | None]:
     """Read a picture or a stack of planes, and crop and resize it to ``size``.
 
     Args:

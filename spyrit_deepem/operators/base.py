@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from functools import cached_property
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,21 +11,11 @@ from torch import Tensor
 _ROUND_OFF_EPSILONS = 64
 
 
-class FourierBasis(Protocol):
-    """Measurements that are the real and the imaginary parts of Fourier coefficients."""
-
-    shape: tuple[int, int]
-    phase_count: int
-
-    @property
-    def frequencies(self) -> Tensor:
-        """The ``(F, 2)`` vertical and horizontal frequencies, in acquisition order."""
-
-
 class Operator(ABC):
     """A linear map :math:`H` from images to measurements.
 
-    Callers select algorithms by the capability attributes below, not by the operator's class.
+    Callers select algorithms by the capabilities below. Only an algorithm that needs the methods
+    of one basis, such as its sequencies or frequencies, checks the operator's class.
 
     Attributes:
         shape: The image shape.
@@ -49,16 +38,6 @@ class Operator(ABC):
     def pixel_count(self) -> int:
         """N, the number of unknowns."""
         return math.prod(self.shape)
-
-    @property
-    def walsh_basis(self) -> Any:
-        """The operator as ``HadamardPatterns``, which enables the fast paths, or None."""
-        return None
-
-    @property
-    def fourier_basis(self) -> FourierBasis | None:
-        """The operator as a list of Fourier coefficients, which enables a fast solver, or None."""
-        return None
 
     @property
     def line_patterns(self) -> "Patterns | None":

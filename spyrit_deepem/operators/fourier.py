@@ -146,11 +146,6 @@ class FourierPatterns(Patterns):
         return CachedTensor(indices.flatten()), CachedTensor(signs.flatten())
 
     @property
-    @override
-    def fourier_basis(self) -> "FourierPatterns":
-        return self
-
-    @property
     def frequencies(self) -> Tensor:
         """The ``(F, 2)`` vertical and horizontal frequencies, in acquisition order."""
         return self._frequencies.clone()

@@ -85,11 +85,6 @@ class HadamardPatterns(Patterns):
         self._key: tuple[Shape, bytes] = (self.shape, indices.numpy().tobytes())
 
     @property
-    @override
-    def walsh_basis(self) -> "HadamardPatterns":
-        return self
-
-    @property
     def indices(self) -> Tensor:
         """The M indices ``row * width + column`` of the patterns, in acquisition order."""
         return self._indices.value.clone()

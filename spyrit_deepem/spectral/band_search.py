@@ -86,10 +86,8 @@ class _IntervalNoise:
         variances = vector_norm(residual, dim=1, keepdim=True).square() / residual.shape[1]
         # The subspace has fitted the noise along its basis.
         fitted_noise = math.sqrt(noise_variance) * basis
-        variances = (variances + fitted_noise.square().sum(1, keepdim=True)).clamp_min(
-            noise_variance
-        )
-        self._total_variances = _accumulate_rows(variances)[:, 0]
+        variances = variances + fitted_noise.square().sum(1, keepdim=True)
+        self._total_variances = _accumulate_rows(variances.clamp_min(noise_variance))[:, 0]
         self._total_fitted_noise = _accumulate_rows(fitted_noise)
 
     def compute_variance(self, starts: Tensor, stops: Tensor) -> Tensor:

@@ -105,9 +105,8 @@ def _reconstruct_rows(
     masks = _build_tapers(is_inside.any(2))[:, :, None] * _build_tapers(is_inside.any(1))[:, None]
     masks = masks.to(rows).view_as(patches)
     weak_images, strong_images = update.image.chunk(2)
-    weak_std, strong_std = reshape_to_broadcast(update.estimate_noise_std(), masks.shape[1:]).chunk(
-        2
-    )
+    noise_std = reshape_to_broadcast(update.estimate_noise_std(), masks.shape[1:])
+    weak_std, strong_std = noise_std.chunk(2)
     return weak_images.lerp(strong_images, masks), weak_std.lerp(strong_std, masks)
 
 

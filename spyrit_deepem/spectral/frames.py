@@ -7,11 +7,11 @@ networks restore moving detail better in a natural image than in a signed compon
 import math
 
 import torch
-from scipy.fft import dct
 from torch import Tensor
 
 from spyrit_deepem.acquisition.measurements import Measurements
 from spyrit_deepem.operators.base import Operator
+from spyrit_deepem.operators.transforms import build_cosine_matrix
 from spyrit_deepem.solvers.cache import OperatorCache
 from spyrit_deepem.spectral.model_selection import compute_likelihood_gain
 from spyrit_deepem.spectral.patches import build_fine_filters
@@ -93,8 +93,7 @@ def fit_windows(
     """
     contrast, variance = _impute_contrast(measurements[rows], cache)
     _, length, channel_count = rows.shape
-    cosines = dct(torch.eye(length).numpy(), norm="ortho")[:, : math.ceil(length / 2)]
-    basis = torch.from_numpy(cosines).to(contrast)
+    basis = build_cosine_matrix(length)[: math.ceil(length / 2)].T.to(contrast)
     is_related = _is_window_likelier(contrast, variance, basis, cache)
     if not is_related.any():
         return None

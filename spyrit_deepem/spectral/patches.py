@@ -12,6 +12,7 @@ from spyrit_deepem.operators.base import Operator
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.operators.transforms import get_walsh_transform
 from spyrit_deepem.solvers.cache import OperatorCache
+from spyrit_deepem.solvers.systems.products import gather_columns
 from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
 from spyrit_deepem.utils.tensors import CachedTensor, generate_fixed_signs
 
@@ -70,8 +71,7 @@ class _WalshGrid:
         self._indices = CachedTensor((numbers - 1).clamp_min(0).flatten())
 
     def __call__(self, values: Tensor) -> Tensor:
-        indices = self._indices.cast_like(values).expand(len(values), -1)
-        coefficients = values.gather(1, indices).mul_(self._flat_mask.cast_like(values))
+        coefficients = gather_columns(values, self._indices).mul_(self._flat_mask.cast_like(values))
         return coefficients.view(-1, *self.shape)
 
     def convert_windows(self, windows: Tensor, axis: int) -> Tensor:
@@ -108,11 +108,9 @@ class PatchFilters:
 
     def __init__(self, operator: Operator, sizes: Sequence[int], overlap: int) -> None:
         self._operator = operator
-        self._grid = (
-            _WalshGrid(operator)
-            if isinstance(operator, HadamardPatterns)
-            else _AdjointGrid(operator)
-        )
+        self._grid: _AdjointGrid | _WalshGrid = _AdjointGrid(operator)
+        if isinstance(operator, HadamardPatterns):
+            self._grid = _WalshGrid(operator)
         sides = (operator.pixel_count // operator.shape[-1], operator.shape[-1])
         cells = [max(1, round(side / _count_cells(operator))) for side in sides]
         self._scales = []

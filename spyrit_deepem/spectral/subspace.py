@@ -23,6 +23,7 @@ from spyrit_deepem.spectral.model_selection import is_joint_error_lower, is_join
 from spyrit_deepem.spectral.shared_noise import estimate_component_noise
 from spyrit_deepem.spectral.whitening import WhitenedCube, whiten_cube
 from spyrit_deepem.utils.precision import use_full_precision
+from spyrit_deepem.utils.tensors import get_differential
 
 #: With fewer patterns, errors in the channels' noise levels are classified as components.
 _MIN_PATTERN_COUNT = 32
@@ -196,9 +197,8 @@ def fit_subspace(measurements: Measurements, cache: OperatorCache) -> Subspace |
     subspace, projection = subspace_fit
     if not (torch.is_grad_enabled() and values.requires_grad):
         return subspace
-    # These differences are zero, and only carry the gradients.
-    value_change = projection @ (values - values.detach())
-    mean_change = projection @ (measurements.mean - measurements.mean.detach())
+    value_change = projection @ get_differential(values)
+    mean_change = projection @ get_differential(measurements.mean)
     components = subspace.components
     components = replace(
         components, values=components.values + value_change, mean=components.mean + mean_change

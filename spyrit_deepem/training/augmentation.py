@@ -196,9 +196,9 @@ def _simulate_point_emitters(images: Tensor, random_source: RandomSource) -> Ten
     log_std = random_source.sample_uniform(count, 0, 0.6)
     log_brightness = log_std * random_source.sample_normal(images)
     spots = torch.poisson(density, random_source.generator) * log_brightness.exp()
-    neighbour_weight = random_source.sample_log_uniform(count, 0.03, 0.6)
+    neighbor_weight = random_source.sample_log_uniform(count, 0.03, 0.6)
     for axis in (1, 2):
-        spots = spots + neighbour_weight * (spots.roll(1, axis) + spots.roll(-1, axis))
+        spots = spots + neighbor_weight * (spots.roll(1, axis) + spots.roll(-1, axis))
     return _normalize_peaks(spots) + random_source.sample_log_uniform(count, 0.003, 0.3)
 
 

@@ -8,13 +8,13 @@ import numpy as np
 from spyrit_deepem.io.images import ImageSource
 from spyrit_deepem.solvers.priors import DensePrior, StationaryPrior
 from spyrit_deepem.training.sources import read_source
-from spyrit_deepem.utils.images import MAX_SIDE, GreyImage, crop_and_resize
+from spyrit_deepem.utils.images import MAX_SIDE, GrayImage, crop_and_resize
 
 #: The number of pixels that are read at once.
 _BATCH_PIXEL_COUNT = 2**21
 
 
-def _batch_with_flips(images: Iterable[GreyImage], size: int) -> Iterator[GreyImage]:
+def _batch_with_flips(images: Iterable[GrayImage], size: int) -> Iterator[GrayImage]:
     """Yield batches of the resized images and their horizontal flips."""
     resized = (crop_and_resize(image, size) for image in images)
     batch_size = max(1, _BATCH_PIXEL_COUNT // size**2)
@@ -23,7 +23,7 @@ def _batch_with_flips(images: Iterable[GreyImage], size: int) -> Iterator[GreyIm
 
 
 def fit_prior_to_images(
-    images: Iterable[GreyImage], size: int, dense: bool
+    images: Iterable[GrayImage], size: int, dense: bool
 ) -> DensePrior | StationaryPrior:
     """Run :func:`fit_prior` on images that are already loaded."""
     if not 0 < size <= MAX_SIDE:

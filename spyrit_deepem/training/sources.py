@@ -5,7 +5,7 @@ from pathlib import Path
 
 from spyrit_deepem import scenes
 from spyrit_deepem.io.images import ImageSource, read_images
-from spyrit_deepem.utils.images import GreyImage
+from spyrit_deepem.utils.images import GrayImage
 
 #: For each generated set, its function, and the count and side of the images of each seed.
 _GENERATED_SETS = {
@@ -20,7 +20,7 @@ def _is_generated(source: ImageSource) -> bool:
     return isinstance(source, str) and source in _GENERATED_SETS and not Path(source).exists()
 
 
-def read_source(source: ImageSource) -> Iterator[GreyImage]:
+def read_source(source: ImageSource) -> Iterator[GrayImage]:
     """Yield the grey images of a generated set, or of any source of :func:`read_images`."""
     if not _is_generated(source):
         yield from read_images(source)
@@ -32,7 +32,7 @@ def read_source(source: ImageSource) -> Iterator[GreyImage]:
 
 def read_and_hash_source(
     source: ImageSource, update_hash: Callable[[bytes], None]
-) -> Iterator[GreyImage]:
+) -> Iterator[GrayImage]:
     """Yield the images of :func:`read_source`, and pass their content to ``update_hash``."""
     is_generated = _is_generated(source)
     for image in read_source(source):

@@ -15,7 +15,7 @@ from torch.nn.functional import interpolate
 
 from spyrit_deepem.io.images import ImageSource
 from spyrit_deepem.training.sources import read_and_hash_source
-from spyrit_deepem.utils.images import GreyImage, crop_and_resize
+from spyrit_deepem.utils.images import GrayImage, crop_and_resize
 
 _MAX_CODE = 255
 #: The smallest range of values that a tile's codes span, which bounds the step of a flat tile.
@@ -45,7 +45,7 @@ class _QuantizedTile:
     step: float
 
     @classmethod
-    def encode_image(cls, image: GreyImage) -> Self:
+    def encode_image(cls, image: GrayImage) -> Self:
         offset = float(image.min())
         value_range = max(float(image.max()) - offset, _MIN_VALUE_RANGE)
         # An integer gain keeps the levels of an 8-bit image on the grid of the codes.
@@ -53,7 +53,7 @@ class _QuantizedTile:
         step = 1 / (_MAX_CODE * gain)
         return cls(np.rint((image - offset) / step).astype(np.uint8), offset, step)
 
-    def decode_image(self) -> GreyImage:
+    def decode_image(self) -> GrayImage:
         return self.offset + self.step * self.codes.astype(np.float32)
 
 
@@ -68,7 +68,7 @@ def _get_tile_offsets(length: int, side: int) -> list[int]:
     return [index * (length - side) // max(1, count - 1) for index in range(count)]
 
 
-def _cut_tiles(image: GreyImage, side: int, scale: int) -> list[GreyImage]:
+def _cut_tiles(image: GrayImage, side: int, scale: int) -> list[GrayImage]:
     """Resize an image to ``scale`` tiles along its shorter side, and cover it with tiles."""
     height, width = (round(length * scale * side / min(image.shape)) for length in image.shape)
     if (height, width) != image.shape:
@@ -92,7 +92,7 @@ class _TileBuffer:
         self.steps: list[float] = []
         self.tile_counts: list[list[list[int]]] = [[] for _ in range(source_count)]
 
-    def add_image(self, source_index: int, image: GreyImage, scales: Sequence[int]) -> None:
+    def add_image(self, source_index: int, image: GrayImage, scales: Sequence[int]) -> None:
         """Tile ``image`` at the first scale, and at each other one that has enough pixels."""
         max_scale = max(1, _MAX_ENLARGEMENT * min(image.shape) / self.side)
         scale_tiles = [
@@ -113,12 +113,12 @@ class _TileBuffer:
         del self.steps[tile_count:]
 
     def compute_weights(self, shares: Sequence[float]) -> Tensor:
-        """Divide each source's share equally among its images, their scales, and their tiles."""
+        """Divide each source's frequency equally among its images, scales and tiles."""
         weights = []
-        for source, share in zip(self.tile_counts, shares, strict=True):
+        for source, frequency in zip(self.tile_counts, shares, strict=True):
             tiled_images = [counts for counts in source if counts]
             for counts in tiled_images:
-                scale_weight = share / (len(tiled_images) * len(counts))
+                scale_weight = frequency / (len(tiled_images) * len(counts))
                 for count in counts:
                     weights += [scale_weight / count] * count
         return torch.tensor(weights, dtype=torch.float64)
@@ -144,7 +144,7 @@ class TileSet(nn.Module):
         self._codes = nn.Buffer(codes.view(-1, self.side, self.side))
         self._offsets = nn.Buffer(torch.tensor(buffer.offsets).view(-1, 1, 1))
         self._steps = nn.Buffer(torch.tensor(buffer.steps).view(-1, 1, 1))
-        balanced_shares = [math.sqrt(share) for share in shares]
+        balanced_shares = list(map(math.sqrt, shares))
         weights = [buffer.compute_weights(shares), buffer.compute_weights(balanced_shares)]
         cumulative = torch.stack(weights).cumsum(1)
         self._cumulative_probabilities = nn.Buffer((cumulative / cumulative[:, -1:]).float())
@@ -229,7 +229,7 @@ class TilePool(TileSet):
         small_buffer = _TileBuffer(side, len(sources))
         large_buffer = _TileBuffer(_LARGE_TILE_SIDE, len(sources))
 
-        def add_image(source_index: int, image: GreyImage) -> None:
+        def add_image(source_index: int, image: GrayImage) -> None:
             is_large = side < _LARGE_TILE_SIDE <= min(image.shape)
             small_buffer.add_image(source_index, image, _TILE_SCALES)
             large_buffer.add_image(source_index, image, _LARGE_TILE_SCALES if is_large else ())
@@ -255,6 +255,6 @@ class TilePool(TileSet):
         self.large_tiles = TileSet(large_buffer, shares) if large_buffer.codes else None
 
     @property
-    def prior_images(self) -> Iterator[GreyImage]:
+    def prior_images(self) -> Iterator[GrayImage]:
         """The first source's training images, resized whole, for fitting a prior."""
         return (tile.decode_image() for tile in self._resized_images)

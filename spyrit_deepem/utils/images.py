@@ -6,12 +6,12 @@ from PIL import Image, ImageOps
 
 from spyrit_deepem.utils.files import PathLike
 
-GreyImage = NDArray[np.float32]
+GrayImage = NDArray[np.float32]
 #: The maximum image side, in pixels.
 MAX_SIDE = 2048
 
 
-def scale_to_unit_range(array: NDArray[np.generic], source: PathLike) -> GreyImage:
+def scale_to_unit_range(array: NDArray[np.generic], source: PathLike) -> GrayImage:
     """Divide 8-bit images by 255, and others by their largest magnitude if it exceeds 1.
 
     Args:
@@ -35,7 +35,7 @@ def scale_to_unit_range(array: NDArray[np.generic], source: PathLike) -> GreyIma
     return values / np.float32(peak)
 
 
-def crop_and_resize(image: GreyImage, size: int) -> GreyImage:
+def crop_and_resize(image: GrayImage, size: int) -> GrayImage:
     """Crop the central square of ``image``, and resize it bilinearly to ``(size, size)``.
 
     Raises:

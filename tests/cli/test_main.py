@@ -7,6 +7,7 @@ import pytest
 import spyrit_deepem as em
 from spyrit_deepem.acquisition.layouts import LAYOUTS
 from spyrit_deepem.cli import main
+from spyrit_deepem.cli.messages import report_result
 from spyrit_deepem.cli.scans import LAYOUT_NAMES
 from spyrit_deepem.operators.orders import NAMED_ORDERS
 
@@ -40,6 +41,14 @@ def test_programming_error_keeps_its_traceback(monkeypatch):
     monkeypatch.setattr("spyrit_deepem.cli.calibrate.run_command", raise_runtime_error)
     with pytest.raises(RuntimeError, match="shape mismatch"):
         main(["calibrate", "scan.npz", "-o", "detector.npz"])
+
+
+def test_result_is_escaped_for_a_stream_with_a_legacy_code_page(monkeypatch):
+    stream = io.TextIOWrapper(io.BytesIO(), "cp1252")
+    monkeypatch.setattr(sys, "stdout", stream)
+    monkeypatch.setattr("spyrit_deepem.cli.plan.run_command", lambda _: report_result("α"))
+    assert main(["plan", "scan.npz"]) == 0
+    assert stream.buffer.getvalue().strip() == rb"\u03b1"
 
 
 def test_help_is_escaped_for_a_stream_with_a_legacy_code_page(monkeypatch):

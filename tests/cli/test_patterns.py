@@ -99,7 +99,7 @@ def test_bmp_frames_have_one_bit_if_they_are_binary(kind, mode):
     assert np.array_equal([picture.convert("L") for picture in pictures], np.load("p.npy"))
 
 
-def test_dithered_fringes_are_binary_and_keep_the_grey_levels():
+def test_dithered_fringes_are_binary_and_keep_the_gray_levels():
     command = "patterns --patterns fourier --size 8 -M 4 --display 128x160"
     assert run_command(f"{command} -o grey.npy") == 0
     assert run_command(f"{command} --dither -o binary.npy") == 0

@@ -60,7 +60,7 @@ def test_simulated_cube_is_calibrated_and_reconstructed(capsys):
         "--patterns masks.npy",
     ],
 )
-def test_rgb_picture_keeps_its_colour_with_any_patterns(options):
+def test_rgb_picture_keeps_its_color_with_any_patterns(options):
     np.save("masks.npy", np.random.default_rng(0).integers(0, 2, (100, 8, 16)))
     Image.new("RGB", (32, 32), (255, 128, 0)).save("orange.png")
     assert run_command(f"simulate orange.png -o scan.npz --rgb --alpha 1000 {options}") == 0

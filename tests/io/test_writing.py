@@ -105,14 +105,14 @@ def test_tiff_has_the_axes_of_the_scan(tmp_path, suffix, cube, axes):
         assert np.array_equal(file.asarray(), cube.image)
 
 
-def test_rgb_channels_have_their_colours_in_tiff(tmp_path):
+def test_rgb_channels_have_their_colors_in_tiff(tmp_path):
     write_cube(RGB, tmp_path / "rgb.tif", overwrite=False)
     with tifffile.TiffFile(tmp_path / "rgb.tif") as file:
         assert file.imagej_metadata["mode"] == "composite"
     write_cube(RGB, tmp_path / "rgb.ome.tif", overwrite=False)
     channels = read_ome_root(tmp_path / "rgb.ome.tif").findall(".//{*}Channel")
-    colours = [int(channel.get("Color")) % 2**32 for channel in channels]
-    assert colours == [0xFF0000FF, 0x00FF00FF, 0x0000FFFF]
+    colors = [int(channel.get("Color")) % 2**32 for channel in channels]
+    assert colors == [0xFF0000FF, 0x00FF00FF, 0x0000FFFF]
 
 
 def test_envi_header_has_all_wavelengths_in_short_lines(tmp_path):
@@ -135,7 +135,7 @@ def test_preview_shows_rgb_in_order_and_long_wavelengths_as_red(tmp_path):
     assert write_and_read_png(replace(CUBE, image=image), path)[0, 0].tolist() == [0, 0, 255]
 
 
-def test_preview_colours_ignore_dark_channels(tmp_path):
+def test_preview_colors_ignore_dark_channels(tmp_path):
     image = np.zeros((9, 1, 3), np.float32)
     image[1:4, 0] = np.eye(3)
     cube = replace(BATCH, image=image, wavelengths=400 + 50 * np.arange(9.0))

@@ -155,5 +155,5 @@ def test_key_map_leaves_current_names_unchanged():
         assert rename_stored_key(key) == key
 
 
-def test_key_map_translates_optimiser_state():
+def test_key_map_translates_optimizer_state():
     assert rename_stored_key("log_doubt/exp_avg") == "log_prior_scale/exp_avg"

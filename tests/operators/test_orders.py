@@ -26,7 +26,7 @@ def test_zigzag_order_equals_the_jpeg_traversal():
 
 
 @pytest.mark.parametrize("shape", [(4, 16), (16, 2), (1, 8), (8, 8)])
-def test_zigzag_order_moves_between_neighbours(shape):
+def test_zigzag_order_moves_between_neighbors(shape):
     rows, columns = em.HadamardPatterns(shape, order="zigzag").get_sequencies()
     assert np.maximum(rows.diff().abs().numpy(), columns.diff().abs().numpy()).max() == 1
     assert (rows + columns).diff().min() >= 0

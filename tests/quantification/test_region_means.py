@@ -126,9 +126,9 @@ def test_finer_grid_has_the_same_flux(scenes):
 
 def test_masks_weights_and_labels_give_the_same_means(result):
     expected = result.measure_regions(DISKS[2:4]).mean
-    labelled = result.measure_regions(7.0 * DISKS[2] + 200 * DISKS[3])
-    assert labelled.labels.tolist() == [7, 200]
-    assert np.allclose(labelled.mean, expected)
+    labeled = result.measure_regions(7.0 * DISKS[2] + 200 * DISKS[3])
+    assert labeled.labels.tolist() == [7, 200]
+    assert np.allclose(labeled.mean, expected)
     assert np.allclose(result.measure_regions(0.5 * DISKS[2]).mean, expected[:, :1])
     assert np.allclose(result.measure_regions(torch.from_numpy(DISKS[3])).mean, expected[:, 1:])
 

@@ -37,7 +37,7 @@ def test_inverse_is_symmetric_positive_definite(count, variance, monkeypatch):
 
 
 @pytest.mark.parametrize("is_pooled", [True, False])
-def test_iterative_step_equals_the_factorised_one(is_pooled, monkeypatch):
+def test_iterative_step_equals_the_factorized_one(is_pooled, monkeypatch):
     patterns = em.HadamardPatterns((32, 64), 600)
     measurements = draw_measurements(600, is_pooled)
     expected = DataStep(patterns)(measurements).image

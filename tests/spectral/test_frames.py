@@ -71,7 +71,7 @@ def test_flash_in_one_frame_is_retained(video, patterns, side, z_score):
     assert measure_flash(joint=True) > 0.9 * measure_flash(joint=False) > 0.25
 
 
-def test_colour_video_gains_over_separate_colour_frames(video, photos, patterns):
+def test_color_video_gains_over_separate_color_frames(video, photos, patterns):
     truth = 0.85 * video[:, None] + 0.15 * photos[3:6]
     scan = em.simulate(truth, patterns, 2, frames=True, rgb=True)
     joint = em.reconstruct(scan, "linear").image / 2

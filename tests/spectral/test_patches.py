@@ -15,7 +15,7 @@ from spyrit_deepem.spectral.patches import PatchFilters
     ],
     ids=["hadamard", "rectangular", "fourier"],
 )
-def test_scores_are_normalised_correlations_with_the_patches(patterns, tolerance, device):
+def test_scores_are_normalized_correlations_with_the_patches(patterns, tolerance, device):
     filters = PatchFilters(patterns, [2, 3, 4], overlap=2)
     patches = filters.cover_patches(torch.eye(filters.count, dtype=torch.bool))
     templates = patches.flatten(1).double() @ patterns.build_pattern_images().flatten(1).T

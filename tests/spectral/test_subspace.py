@@ -214,7 +214,7 @@ def test_finer_grid_preserves_flux_and_gain(cube, patterns):
     assert compute_relative_error(binned, coarse.image) < 0.03
 
 
-def test_neighbouring_channels_refine_the_dark_level(cube, patterns):
+def test_neighboring_channels_refine_the_dark_level(cube, patterns):
     scan = simulate_cube(cube, patterns, detector=em.Detector(1, 700 + torch.arange(128), 17))
     true_flux = ALPHA * cube.sum((1, 2)).numpy()
     joint_flux = em.reconstruct(scan, "linear").image.sum((1, 2))

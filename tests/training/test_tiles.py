@@ -40,9 +40,9 @@ def test_the_pool_holds_one_byte_per_pixel():
 
 def test_an_rgb_array_gives_the_same_tiles_as_its_luminance():
     rgb = np.random.default_rng(0).random((10, 24, 24, 3), np.float32)
-    grey = rgb @ np.array([0.299, 0.587, 0.114], np.float32)
+    gray = rgb @ np.array([0.299, 0.587, 0.114], np.float32)
     actual = sample_whole_tiles(TilePool([rgb], 16), 5)
-    assert np.allclose(actual, sample_whole_tiles(TilePool([grey], 16), 5), atol=1 / 255)
+    assert np.allclose(actual, sample_whole_tiles(TilePool([gray], 16), 5), atol=1 / 255)
 
 
 def test_validation_images_are_not_trained_on():

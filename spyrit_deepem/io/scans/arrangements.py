@@ -87,7 +87,7 @@ def arrange_rows(rows: Array, sequence: PatternSequence, axis_name: str) -> list
     return [replace(groups, convention_count=1), channels]
 
 
-def _arrange_labelled_rows(rows: Array, sequence: PatternSequence, name: str) -> list[Arrangement]:
+def _arrange_labeled_rows(rows: Array, sequence: PatternSequence, name: str) -> list[Arrangement]:
     """Arrange the rows after the first, if that can hold wavelengths or numbers of the columns."""
     labels = rows[0].astype(np.float64)
     steps = np.diff(labels)
@@ -116,7 +116,7 @@ def list_arrangements(array: Array, sequence: PatternSequence) -> list[Arrangeme
     for axis_name, rows in (("column", array), ("row", array.swapaxes(-1, -2))):
         if rows.ndim == 2:
             rows = rows[:, find_reading_columns(rows)]
-            arrangements += _arrange_labelled_rows(rows, sequence, axis_name)
+            arrangements += _arrange_labeled_rows(rows, sequence, axis_name)
         arrangements += arrange_rows(rows, sequence, axis_name)
     return arrangements
 

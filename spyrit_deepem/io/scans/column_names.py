@@ -10,9 +10,9 @@ from spyrit_deepem.io.arrays import Array
 
 #: Numbers without a unit are wavelengths in nm within this range: ultraviolet to thermal infrared.
 WAVELENGTH_RANGE = (100, 20_000)
-_NANOMETRES_PER_UNIT = {"nm": 1, "um": 1000, "µm": 1000, "μm": 1000}
+_NANOMETERS_PER_UNIT = {"nm": 1, "um": 1000, "µm": 1000, "μm": 1000}
 _WAVELENGTH = re.compile(r"(\d+(?:[.,]\d+)?)[\s_]*(nm|um|µm|μm)(?![a-z])")
-_MICROMETRES = re.compile(r"(?<![a-z])(um|µm|μm|microns?)(?![a-z])")
+_MICROMETERS = re.compile(r"(?<![a-z])(um|µm|μm|microns?)(?![a-z])")
 _BRACKETED_UNIT = re.compile(r"\([^)]*[a-zµμ][^)]*\)|\[[^\]]*\]")
 
 
@@ -51,9 +51,9 @@ def classify_column(name: str) -> Role:
     """Determine the role of a column from its name, ignoring case and a bracketed unit."""
     unitless_name = _BRACKETED_UNIT.sub("", name.lower())
     words = unitless_name.replace("_", " ").split()
-    normalised_name = " ".join(words)
+    normalized_name = " ".join(words)
     for role, expression in _ROLE_EXPRESSIONS.items():
-        if re.fullmatch(expression, normalised_name):
+        if re.fullmatch(expression, normalized_name):
             return role
     return Role.UNKNOWN
 
@@ -63,7 +63,7 @@ def parse_wavelength(name: str) -> float | None:
     match = _WAVELENGTH.search(name.lower())
     if match is not None:
         digits = match[1].replace(",", ".")
-        return float(digits) * _NANOMETRES_PER_UNIT[match[2]]
+        return float(digits) * _NANOMETERS_PER_UNIT[match[2]]
     if not re.fullmatch(r"\d+([.,]\d+)?", name):
         return None
     number = float(name.replace(",", "."))
@@ -79,11 +79,10 @@ def parse_wavelengths(names: Iterable[str]) -> Array | None:
 def rank_header(cells: Sequence[str]) -> tuple[int, int]:
     """Count the known names and the distinct words, which a title or a row of units lacks."""
     words = {cell for cell in cells if re.search(r"\w", cell)}
-    return sum(classify_column(w) != Role.UNKNOWN or bool(parse_wavelength(w)) for w in words), len(
-        words
-    )
+    known_words = [w for w in words if classify_column(w) != Role.UNKNOWN or parse_wavelength(w)]
+    return len(known_words), len(words)
 
 
-def parse_nanometres_per_unit(name: str) -> int:
+def parse_nanometers_per_unit(name: str) -> int:
     """Return the size in nm of the unit of a column such as ``Wavelength (µm)``; by default, 1."""
-    return _NANOMETRES_PER_UNIT["um"] if _MICROMETRES.search(name.lower()) else 1
+    return _NANOMETERS_PER_UNIT["um"] if _MICROMETERS.search(name.lower()) else 1

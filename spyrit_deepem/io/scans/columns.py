@@ -13,7 +13,7 @@ from spyrit_deepem.io.scans.arrangements import MIN_AXIS_LENGTH, Arrangement, ar
 from spyrit_deepem.io.scans.column_names import (
     Role,
     classify_column,
-    parse_nanometres_per_unit,
+    parse_nanometers_per_unit,
     parse_wavelengths,
 )
 from spyrit_deepem.io.scans.constant_pattern import compute_contrast, has_constant_pattern
@@ -115,7 +115,7 @@ def arrange_by_names(
         ValueError: If the names contradict the layout, or a wavelength is repeated.
     """
     if _find_role(names, Role.WAVELENGTH) == [0] and len(names) > 1:
-        wavelengths = values[:, 0] * parse_nanometres_per_unit(names[0])
+        wavelengths = values[:, 0] * parse_nanometers_per_unit(names[0])
         if np.unique(wavelengths).size < wavelengths.size:
             raise ValueError(
                 f"column {names[0]!r} repeats a wavelength; expected one row per channel, or pass "
@@ -125,9 +125,9 @@ def arrange_by_names(
     halves = _arrange_halves(values, names, sequence)
     if halves:
         return halves
-    colours = [_find_role(names, role) for role in (Role.RED, Role.GREEN, Role.BLUE)]
-    if all(len(indices) == 1 for indices in colours):
-        return [Arrangement("named colours", values.T[np.ravel(colours)], sequence, is_rgb=True)]
+    colors = [_find_role(names, role) for role in (Role.RED, Role.GREEN, Role.BLUE)]
+    if all(len(indices) == 1 for indices in colors):
+        return [Arrangement("named colours", values.T[np.ravel(colors)], sequence, is_rgb=True)]
     return [] if parse_wavelengths(names) is None else arrange_selected(values, names, sequence)
 
 

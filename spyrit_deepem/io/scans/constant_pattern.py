@@ -73,9 +73,9 @@ def compute_contrast(counts: Array, patterns: Patterns, layout: str) -> float:
         # All mirrors on and all mirrors off span the range of the readings.
         readings = sample_channels(counts)
         bound = np.fmax(bound, np.nansum(np.fmax.reduce(readings, 1) - np.fmin.reduce(readings, 1)))
-    return (
-        float(values[patterns.dc_index] / bound) if patterns.dc_index is not None and bound else 0
-    )
+    if patterns.dc_index is None or not bound:
+        return 0
+    return float(values[patterns.dc_index] / bound)
 
 
 def _is_dc_measurement_distinct(values: Array, patterns: Patterns) -> bool:

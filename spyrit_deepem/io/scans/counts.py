@@ -183,8 +183,7 @@ def _split_passes(arrangement: Arrangement, options: ReadOptions) -> list[Array]
     is_explained = options.layout or options.frames or options.pattern_column is not None
     if len(passes) > 1 and layout == "single" and not is_explained:
         raise ValueError(
-            f"the readings exceed the M={patterns.count} patterns "
-            "(--count); specify "
+            f"the readings exceed the M={patterns.count} patterns (--count); specify "
             "samples_per_pattern (--samples-per-pattern) for a trace, or layout (--layout): "
             "'single' for repeats, or 'pairs' or 'blocks' if the complements were displayed too"
         )

@@ -73,11 +73,9 @@ def _sort_readings(
 
     # Without pattern numbers, all ids are 0 and `passes` counts the pairs.
     channels = ids = np.zeros(len(rows), int)
-    sequences, id_count, layout = (
-        {"": sequence},
-        1,
-        "pairs" if sequence.is_paired else sequence.layout,
-    )
+    sequences = {"": sequence}
+    id_count = 1
+    layout = "pairs" if sequence.is_paired else sequence.layout
     if options.channel_column is not None:
         names, channels = _number_labels(get_labels("channel_column"))
         arrangement = replace(arrangement, wavelengths=parse_wavelengths(names))

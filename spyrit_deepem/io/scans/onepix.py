@@ -225,11 +225,10 @@ def read_onepix_json(files: Sequence[Path], saturation: float | None) -> Acquisi
         raise ValueError("not a ONE-PIX scan: the JSON file has no field 'imaging_method_name'")
     try:
         hardware = document["metadata"]["hardware"]
-        times = np.array(
-            [float(hardware["effective_integration_time_ms"]) or _DEFAULT_INTEGRATION_MS]
-        )
+        integration_ms = float(hardware["effective_integration_time_ms"])
     except (KeyError, TypeError):
-        times = np.array([_DEFAULT_INTEGRATION_MS])
+        integration_ms = 0
+    times = np.array([integration_ms or _DEFAULT_INTEGRATION_MS])
     if "integration_times_ms" in document:
         times = _decode_real_array(document, "integration_times_ms").ravel()
     recording = _Recording(

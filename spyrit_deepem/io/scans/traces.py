@@ -31,7 +31,7 @@ _LONG_LAG = 12
 #: The growth of the mean difference with the lag, above which counts may be a trace.
 _MIN_LAG_RATIO = 1.02
 #: The neighbouring readings whose variation classifies a pattern as weak.
-_NEIGHBOUR_COUNT = 16
+_NEIGHBOR_COUNT = 16
 #: The diagonal loading of the noise covariance, in standard errors.
 _SHRINKAGE = 5
 #: The limit of a window's leverage in its leave-one-out error.
@@ -72,7 +72,7 @@ def _fit_weights(windows: Array, is_pulsed: bool) -> Array:
     windows = windows[np.isfinite(windows).all(1)]
     # The first estimate uses the part of the window in which a detector has settled.
     weights = np.interp((np.arange(length) + 0.5) / length, [0.2, 0.45, 0.75, 0.9], [0, 1, 1, 0])
-    if len(windows) < _NEIGHBOUR_COUNT or not np.ptp(windows, 0).any():
+    if len(windows) < _NEIGHBOR_COUNT or not np.ptp(windows, 0).any():
         return weights / weights.sum()
     profile = windows.mean(0)
     if is_pulsed:
@@ -88,7 +88,7 @@ def _fit_weights(windows: Array, is_pulsed: bool) -> Array:
     responses = inverse @ windows[1:-1]
     # Differences have the noise of the windows, but neither their drift nor the idle level.
     differences = (windows[2:] - windows[:-2]) / math.sqrt(2)
-    variation = ndimage.uniform_filter1d((differences @ weights) ** 2, _NEIGHBOUR_COUNT)
+    variation = ndimage.uniform_filter1d((differences @ weights) ** 2, _NEIGHBOR_COUNT)
     is_weak = variation <= np.median(variation)
     covariance = differences[is_weak].T @ differences[is_weak] / is_weak.sum()
     # The diagonal is loaded with three errors: of the sample covariance; of the pulse shape, which
@@ -133,15 +133,14 @@ def _score_readings(readings: Array, sequence: PatternSequence) -> tuple[bool, f
     density itself, that ratio is comparable between different sets of numbers.
     """
     readings = readings[: _count_tested_readings(sequence)]
-    jitter = np.random.default_rng(0).uniform(0, _NEIGHBOUR_COUNT, len(readings))
+    jitter = np.random.default_rng(0).uniform(0, _NEIGHBOR_COUNT, len(readings))
     permuted = readings[np.argsort(np.arange(len(readings)) + jitter)]
     evidence = float(np.diff(compute_leading_evidence([permuted, readings], sequence))[0])
     if evidence < DECISIVE_LOG_EVIDENCE or sequence.patterns.dc_index is None:
         return False, evidence
     prefix = sequence.select_prefix(len(readings))
-    return has_constant_pattern(
-        readings[: prefix.pass_length], prefix.patterns, prefix.layout
-    ), evidence
+    counts = readings[: prefix.pass_length]
+    return has_constant_pattern(counts, prefix.patterns, prefix.layout), evidence
 
 
 def _find_stop(readings: Array, sequence: PatternSequence) -> int:
@@ -222,9 +221,8 @@ def integrate_trace(samples: Array, period: float | str, sequence: PatternSequen
     """
     if period == 1:
         return samples
-    samples = (
-        samples.T if len(samples) < samples.shape[1] and period != samples.shape[1] else samples
-    )
+    if len(samples) < samples.shape[1] and period != samples.shape[1]:
+        samples = samples.T
     samples = samples.reshape(-1, 1) if period == samples.shape[1] else samples
     if period == "auto":
         _, evidence, period = _choose_period(samples[:, 0], sequence)

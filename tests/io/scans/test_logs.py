@@ -66,7 +66,7 @@ def test_log_of_blocks_stays_in_time_order(tmp_path):
     assert np.array_equal(scan.counts, READINGS[0].T.ravel())
 
 
-def test_raster_log_places_each_reading_at_its_pixel(tmp_path):
+def test_raster_log_assigns_each_reading_to_its_pixel(tmp_path):
     pixels = np.random.default_rng(0).permutation(256)[:200]
     pixels[pixels.argmin()] = 0
     rows = zip(pixels, CUBE[0].ravel()[pixels], strict=True)

@@ -99,7 +99,7 @@ def test_wavelengths_are_read_from_the_table(tmp_path, content):
 
 
 @pytest.mark.parametrize("name", ["Wavelength (µm)", "wavelength_um", "lambda [microns]"])
-def test_wavelength_column_in_micrometres_is_converted_to_nm(tmp_path, name):
+def test_wavelength_column_in_micrometers_is_converted_to_nm(tmp_path, name):
     rows = np.column_stack([WAVELENGTHS / 1000, SPECTRA.T])
     path = tmp_path / "scan.csv"
     header = f"{name},{READING_NUMBERS}"
@@ -114,7 +114,7 @@ def test_header_of_a_pandas_series_is_not_a_reading(tmp_path, count):
     assert np.array_equal(scan.counts, PAIRS[:, 0])
 
 
-def test_named_colours_are_rgb(tmp_path):
+def test_named_colors_are_rgb(tmp_path):
     scan = read_text(tmp_path, format_rows("{2},{1},{0}\n", SPECTRA, "Blue,Green,Red\n"))
     assert scan.is_rgb
     assert np.array_equal(scan.counts, SPECTRA.T[:3])
