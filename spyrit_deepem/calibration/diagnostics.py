@@ -31,6 +31,9 @@ DESCRIPTIONS = {
     "noise_mismatch": "noise contradicts the declared detector; measured over declared std",
 }
 
+#: The kinds whose correction moves the readings to other patterns.
+SEQUENCE_KINDS = ("lost_readings", "extra_readings", "alternating_polarity")
+
 
 @dataclass(frozen=True)
 class Diagnostic:

@@ -237,6 +237,7 @@ class ScanGeometry:
                 horizontal,
                 np.maximum(vertical, horizontal),
                 1 / (1 + total),
+                *np.exp(-total / np.array([[2], [6]])),
             ]
         )
         return features - features.mean(1, keepdims=True)

@@ -236,12 +236,15 @@ def _check_structure(measurements: Measurements, cache: OperatorCache) -> tuple[
     return (Diagnostic("wrong_order", description, False, score),) if is_suspect else ()
 
 
-def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tuple[Diagnostic, ...]:
+def check_pattern_order(
+    measurements: Measurements, cache: OperatorCache, is_strict: bool = False
+) -> tuple[Diagnostic, ...]:
     """Test whether the measurements belong to the patterns in their given order.
 
     Args:
         measurements: A batch of measurements. Their noise variance is not used.
         cache: Their operator. Only for Hadamard patterns is another order named.
+        is_strict: Whether to report only a named order that would be accepted outright.
 
     Returns:
         One suspected diagnostic of the kind ``"wrong_order"``, or none.
@@ -250,7 +253,7 @@ def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tup
     if cache.operator.count < _MIN_MEASUREMENT_COUNT or cache.operator.is_permutation:
         return ()
     if not isinstance(basis, HadamardPatterns):
-        return _check_structure(measurements, cache)
+        return () if is_strict else _check_structure(measurements, cache)
     values = _select_values(measurements, _MAX_MEASUREMENT_COUNT)
     clipped_values = values.clamp(-_MAX_MAGNITUDE, _MAX_MAGNITUDE)
     given_score = abs(cache.get_or_build(_build_given_test).compute_scores(clipped_values)[0])
@@ -259,9 +262,12 @@ def check_pattern_order(measurements: Measurements, cache: OperatorCache) -> tup
     if basis.pixel_count <= max(_MAX_SMALL_PIXEL_COUNT, _MAX_PIXELS_PER_MEASUREMENT * basis.count):
         named_scores = cache.get_or_build(_build_named_test).compute_scores(clipped_values)
         best_score, best_name = max(zip(named_scores, NAMED_ORDERS, strict=True))
-        if best_score > max(_MIN_NAMED_ORDER_SCORE, _MIN_SCORE_RATIO * given_score):
+        if best_score > max(
+            _MIN_ACCEPTED_SCORE if is_strict else _MIN_NAMED_ORDER_SCORE,
+            _MIN_SCORE_RATIO * given_score,
+        ):
             description = f"wrong pattern order; order {best_name!r} fits better, with z-score"
             return (Diagnostic("wrong_order", description, False, best_score),)
-    if given_score > _MAX_UNSTRUCTURED_SCORE:
+    if is_strict or given_score > _MAX_UNSTRUCTURED_SCORE:
         return ()
     return _check_large_measurements(values, basis)

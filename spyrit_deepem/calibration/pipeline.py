@@ -12,7 +12,11 @@ from spyrit_deepem.calibration.conversion.lines import build_line_cache, join_ro
 from spyrit_deepem.calibration.conversion.matrix_free import convert_matrix_free_readings
 from spyrit_deepem.calibration.conversion.measurements import convert_summary, merge_flux
 from spyrit_deepem.calibration.cube import calibrate_cubes
-from spyrit_deepem.calibration.diagnostics import build_diagnostic, merge_diagnostics
+from spyrit_deepem.calibration.diagnostics import (
+    SEQUENCE_KINDS,
+    build_diagnostic,
+    merge_diagnostics,
+)
 from spyrit_deepem.calibration.geometry import ScanGeometry, get_geometry
 from spyrit_deepem.calibration.noise.choice import find_exact_rows
 from spyrit_deepem.calibration.noise.marginal_likelihood import estimate_noise_variance
@@ -232,7 +236,15 @@ def _calibrate_counts(
     if options.face_value or not options.corrections:
         return calibration
     # A wrong order comes first, because it makes the other diagnostics unreliable.
-    diagnostics = check_pattern_order(calibration.measurements, cache) + calibration.diagnostics
+    diagnostics = check_pattern_order(calibration.measurements, cache)
+    if not diagnostics and any(item.kind in SEQUENCE_KINDS for item in calibration.diagnostics):
+        # Some other sequence fits the readings of a wrong order better than the recorded one.
+        geometry = get_geometry(cache, readings.layout, readings.counts.shape[1])
+        as_read = summarize_counts(readings.counts, geometry, readings.precision).to_measurements(
+            geometry, readings.precision
+        )
+        diagnostics = check_pattern_order(as_read, cache, is_strict=True)
+    diagnostics += calibration.diagnostics
     return replace(calibration, diagnostics=diagnostics)
 
 

@@ -218,4 +218,6 @@ def find_suspect_scans(
         statistics.append(_score_sequence(measurements, images, geometry))
     if checks_rig and is_nonnegative:
         statistics.append(_score_negativity(summary, images, geometry))
+    # The square of a huge reading overflows.
+    is_incomplete |= ~(summary.scatter[:, 0] + measurements.mean_variance[:, 0]).isfinite()
     return is_incomplete | (torch.cat(statistics, 1) > 1).any(1)

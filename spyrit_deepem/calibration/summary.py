@@ -108,7 +108,7 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
     residual = residual.to(dtype).mul_(math.sqrt(factor))
     scatter = average(residual.square(), 1, keepdim=True)
     if not is_complete:
-        residual, scatter = residual.nan_to_num(), scatter.nan_to_num()
+        level, residual, scatter = level.nan_to_num(), residual.nan_to_num(), scatter.nan_to_num()
     first_counts = counts.detach()[:, :_INTEGER_SAMPLE_SIZE]
     is_integer = ~((first_counts - first_counts.round()).abs() > 0).any(1, keepdim=True)
     return Summary(values, relative_variance, level, dark, residual, scatter, is_integer)

@@ -20,6 +20,8 @@ from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE, Summary
 
 #: The typical size of a dark level, as a fraction of the readings.
 _RELATIVE_DARK_STD = 0.5
+#: Many rigs have a small dark level, so this squared z-score already rejects the default.
+_DEFAULT_DARK_ENERGY = 6.0
 #: A noise variance below this fraction of the mean prior variance is round-off.
 _MIN_RELATIVE_NOISE = 1e-6
 #: In a cube, the logarithm of the variance is raised by its standard error, up to this value.
@@ -67,6 +69,29 @@ def merge_flux(
         )
         variance = variance.slice_scatter(dc_variance, 1, index, index + 1)
     return Measurements(values.slice_scatter(flux, 1, index, index + 1), variance, flux / response)
+
+
+def _refine_level(
+    measurements: Measurements, mean: Tensor, geometry: ScanGeometry
+) -> tuple[Measurements, Tensor]:
+    """Correct the level of single readings by the constant pattern, if the dark level is the default.
+
+    The level is an average of the readings, so it contains some of the image's detail.
+    """
+    values, pixel_count = measurements.values, geometry.patterns.pixel_count
+    variance = measurements.variance.expand_as(values)[:, geometry.dc_index, None]
+    level_variance = 4 * (geometry.weights.cast_like(values) * values.detach()).square().sum(
+        1, keepdim=True
+    )
+    error = values[:, geometry.dc_index, None] - mean * pixel_count
+    total_variance = level_variance + variance
+    change = (
+        (error * level_variance / total_variance / 2)
+        .nan_to_num()
+        .where(error.square() < _DEFAULT_DARK_ENERGY * total_variance, 0)
+    )
+    values = (values - change).where(measurements.variance < torch.inf, 0)
+    return replace(measurements, values=values), mean + change / pixel_count
 
 
 def _estimate_stack_dark(summary: Summary, noise: Measurements, geometry: ScanGeometry) -> Tensor:
@@ -143,6 +168,8 @@ def convert_summary(
     if geometry.has_level:
         dark = summary.dark.nan_to_num() if detector is None else detector.dark
         mean = ((summary.level - dark) / geometry.level_exposure).to(dtype)
+        if not geometry.has_sums and geometry.dc_index is not None:
+            measurements, mean = _refine_level(measurements, mean, geometry)
         is_precise = summary.is_ideal or not geometry.has_sums
         measurements = merge_flux(measurements, mean, geometry, is_precise, summary.level_variance)
     noise_sample = summary.residual.to(dtype) if is_spectral and geometry.has_sums else None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.geometry import Array
-from spyrit_deepem.calibration.model.covariance import Regression, Whitener
+from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
 from spyrit_deepem.calibration.model.state import FitState
 from spyrit_deepem.calibration.plausibility import LinearImages, compute_roughness
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
@@ -46,7 +46,9 @@ def _list_corrections(state: FitState) -> list[Correction]:
         if term.rests_on_image
     ]
     if modulation.flicker.any():
-        corrections.append(Correction("flicker", modulation.flicker))
+        light = (state.corrected - state.baseline.dark) / (state.baseline.level + TINY)
+        scale = 1 if geometry.layout == "differences" else light
+        corrections.append(Correction("flicker", modulation.flicker * scale))
     if modulation.trend.any() and (not geometry.has_sums or geometry.layout == "blocks"):
         weights = geometry.weights.value.numpy()[:: geometry.values_per_group]
         level = np.average(modulation.trend, weights=geometry.to_sequence(weights[None, None]))
@@ -98,12 +100,17 @@ def find_image_content(
     corrections = [] if geometry.is_random else _list_corrections(state)
     if not corrections:
         return [], []
-    dependent_kinds = [term.kind for term in state.terms if term.depends_on_image]
-    if geometry.has_sums and dependent_kinds:
-        # These terms must explain something in the sums, and not only cancel another term there.
+    kinds = [term.kind for term in state.terms if term.kind] + ["flicker"] * bool(
+        state.modulation.flicker.any()
+    )
+    if geometry.has_sums and len(kinds) > 1:
+        # Together, the terms must explain the sums, and not only cancel each other there.
         total_change = state.readings - state.modulation.trend - state.corrected
-        if _compute_sum_evidence(state, total_change[None]) < DECISIVE_LOG_EVIDENCE / 4:
-            return [Correction(kind, total_change) for kind in dependent_kinds], []
+        if _compute_sum_evidence(state, total_change[None]) < 0:
+            prior_kinds = [term.kind for term in state.terms if term.depends_on_image] or [
+                "flicker"
+            ]
+            return [Correction(kind, total_change) for kind in prior_kinds], []
     changes = np.array([correction.change for correction in corrections])
     values = Whitener(geometry, np.ones(changes.shape[1])).estimate_values(changes)
     if geometry.has_free_flux:

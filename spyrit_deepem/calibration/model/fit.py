@@ -8,6 +8,7 @@ from scipy.special import expit
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
 from spyrit_deepem.calibration.model.covariance import TINY, Regression
 from spyrit_deepem.calibration.model.lamp import compute_lamp_log_odds
+from spyrit_deepem.calibration.model.reading_noise import ReadingNoise
 from spyrit_deepem.calibration.model.spectrum import estimate_variance
 from spyrit_deepem.calibration.model.state import FitPrior, FitState
 from spyrit_deepem.calibration.model.terms import TERMS, Lag, PatternSums, Term
@@ -19,7 +20,11 @@ _MAX_ROUND_COUNT = 14
 _CONVERGED_ENERGY = 0.02
 _CONVERGED_VARIANCE_RATIOS = (1.3, 8.0)
 #: The log evidence with which the other groups must confirm what the constant pattern suggests.
-_CONFIRMING_LOG_EVIDENCE = 1.0
+_CONFIRMING_LOG_EVIDENCE = 0.5
+#: It rises by this multiple of the coefficient, because a large one rescales the whole image.
+_RESPONSE_PENALTY = 20
+#: A response with this coefficient that they do not refute either is reported as a suspicion.
+_MIN_SUSPECTED_CURVATURE = 0.15
 #: A term is removed below this fraction of the threshold at which it is added.
 _HYSTERESIS = 0.7
 #: With less light, in standard deviations, the skewness of shot noise looks like a response.
@@ -61,6 +66,18 @@ def _choose_lag_form(state: FitState, lag: Lag) -> None:
     lag.is_recursive = bool(energies[1] < energies[0])
 
 
+def _choose_cause_of_trend(state: FitState) -> None:
+    """Share the trend between the lamp and the offset, by their posterior probabilities."""
+    modulation, dark_times = state.modulation, state.geometry.dark_times
+    # An offset drift is part of a late dark reading, and that of the lamp is not.
+    dark_trend = modulation.trend[dark_times].sum() / max(len(dark_times), 1)
+    recorded = state.residual * modulation.compute_gain(state.baseline.level)
+    state.baseline.shift_dark((1 - modulation.lamp_probability) * dark_trend)
+    modulation.lamp_probability = float(expit(compute_lamp_log_odds(state, recorded)))
+    state.baseline.shift_dark((modulation.lamp_probability - 1) * dark_trend)
+    state.update_baseline()
+
+
 def _update_coefficients(state: FitState, fits_modulation: bool) -> None:
     """Make one Gauss-Newton step for all terms together."""
     modulation = state.modulation
@@ -75,9 +92,9 @@ def _update_coefficients(state: FitState, fits_modulation: bool) -> None:
         term.coefficients = (term.coefficients + change).clip(*term.bounds)
         if isinstance(term, Lag):
             _choose_lag_form(state, term)
-    if fits_modulation and modulation.trend.any() and state.geometry.layout != "differences":
-        modulation.lamp_probability = float(expit(compute_lamp_log_odds(state)))
     state.update_baseline()
+    if fits_modulation and modulation.trend.any() and state.geometry.layout != "differences":
+        _choose_cause_of_trend(state)
 
 
 def _test_changes_of_sums(state: FitState, columns: Array) -> float:
@@ -123,8 +140,15 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
         # The constant pattern shows such a term most, but is an outlier until the term is fitted.
         estimate = residual[is_dc].sum() / (columns[0, is_dc].sum() + TINY)
         gain = estimate * others.apply(columns[0]) @ (residual - estimate * columns[0] / 2)
-        if gain > _CONFIRMING_LOG_EVIDENCE and term.bounds[0] < estimate < term.bounds[1]:
+        if (
+            gain > _CONFIRMING_LOG_EVIDENCE * (1 + _RESPONSE_PENALTY * abs(estimate))
+            and term.bounds[0] < estimate < term.bounds[1]
+        ):
             term.coefficients[0], score = estimate, 1.0
+        elif term.is_removed_last:
+            state.has_ambiguous_flux = (
+                estimate > _MIN_SUSPECTED_CURVATURE and gain > -2 * _CONFIRMING_LOG_EVIDENCE
+            )
     return float(score)
 
 
@@ -141,7 +165,9 @@ def _add_term(state: FitState, excluded_kinds: set[str], depends_on_image: bool)
     ]
     if not candidates:
         return False
-    others = Regression(state.whitener, state.stack_columns())
+    # In blocks, a drift also changes the ratio of the phases.
+    drift = state.modulation.smooth_basis[: None if geometry.layout == "blocks" else 0]
+    others = Regression(state.whitener, np.vstack([state.stack_columns(), drift]))
     scores = [_score_term(state, term, others) for term in candidates]
     if max(scores) < 1:
         return False
@@ -170,14 +196,15 @@ def _remove_term(state: FitState, excluded_kinds: set[str]) -> bool:
     return False
 
 
-def _has_stable_noise(state: FitState, previous_variance: Array, previous_level: float) -> bool:
+def _has_stable_noise(noise: ReadingNoise, previous: ReadingNoise) -> bool:
     level_ratio, reading_ratio = _CONVERGED_VARIANCE_RATIOS
-    variance = state.noise.variance / state.noise.scatter
-    is_changed = (variance > reading_ratio * previous_variance) | (
-        reading_ratio * variance < previous_variance
+    variances = noise.variance / noise.scatter, previous.variance / previous.scatter
+    if (np.maximum(*variances) > reading_ratio * np.minimum(*variances)).any():
+        return False
+    signal, previous_signal = (
+        np.median(item.signal_variance) + item.scatter for item in (noise, previous)
     )
-    level = np.median(state.noise.signal_variance) + state.noise.scatter
-    return bool(previous_level < level_ratio * level and not is_changed.any())
+    return bool(max(previous.scatter / noise.scatter, previous_signal / signal) < level_ratio)
 
 
 def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitState:
@@ -189,6 +216,9 @@ def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitSt
     """
     state = FitState(readings, geometry, prior)
     excluded_kinds = set(prior.excluded_kinds)
+    if geometry.is_testable and state.noise.is_outlier[geometry.is_dc_reading].any():
+        # The strong values that confirm a response come first, where a trend would absorb them.
+        _add_term(state, excluded_kinds | {Lag.kind}, depends_on_image=True)
     for _ in range(_MAX_ROUND_COUNT if geometry.is_testable else 0):
         residual, noise = state.residual, state.noise
         state.update_noise(noise)
@@ -202,9 +232,6 @@ def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitSt
             state, excluded_kinds
         ):
             continue
-        level = float(np.median(noise.signal_variance)) + noise.scatter
-        if energy < _CONVERGED_ENERGY and _has_stable_noise(
-            state, noise.variance / noise.scatter, level
-        ):
+        if energy < _CONVERGED_ENERGY and _has_stable_noise(state.noise, noise):
             break
     return state

@@ -60,8 +60,13 @@ def _compute_shot_log_odds(state: FitState, recorded: Array, light: Array) -> fl
     return float(log_ratio - np.log(light).mean()) * len(light) / (2 * geometry.group_size)
 
 
-def compute_lamp_log_odds(state: FitState) -> float:
-    """Compute the log odds that the trend is the lamp's, and decide whether the noise follows it."""
+def compute_lamp_log_odds(state: FitState, recorded: Array) -> float:
+    """Compute the log odds that the trend is the lamp's, and decide whether the noise follows it.
+
+    Args:
+        state: The fit, with the baseline that a lamp implies.
+        recorded: ``(T,)``: its residual, at the gain at which it was recorded.
+    """
     modulation, baseline = state.modulation, state.baseline
     light = 1 + modulation.trend / (baseline.level + TINY)
     is_unlit = baseline.level**2 < get_energy_threshold() * state.noise.scatter
@@ -75,7 +80,7 @@ def compute_lamp_log_odds(state: FitState) -> float:
     if modulation.trend.min() < -abs(baseline.dark) - _NEGLIGIBLE_CHANGE * abs(baseline.level):
         log_odds += _MAX_CLUE_LOG_ODDS
     is_reliable = state.is_ordinary & ~state.geometry.is_dc_reading
-    recorded = np.where(is_reliable, state.residual * modulation.compute_gain(baseline.level), 0)
+    recorded = recorded * is_reliable
     if state.geometry.has_sums:
         shot_log_odds = _compute_shot_log_odds(state, recorded, light)
         modulation.has_shot_noise = shot_log_odds > 0

@@ -47,12 +47,10 @@ def check_layout(state: FitState) -> Diagnostic | None:
     other = SPLIT_LAYOUTS[geometry.layout == "pairs"]
     gain = compute_log_evidence(rows[:1], geometry.patterns, other, geometry.cache)[0]
     gain -= compute_log_evidence(rows, geometry.patterns, geometry.layout, geometry.cache).max()
-    is_unpaired = geometry.layout == "pairs" and _holds_unpaired_readings(readings, geometry)
-    is_other = gain > DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings)
-    if not (is_other or is_unpaired):
-        return None
-    names = [other] * bool(is_other) + ["single", "differences"] * is_unpaired
-    description = (
-        f"layout (--layout) {' or '.join(map(repr, names))} fits better; log evidence of {other!r}"
-    )
+    names = repr(other)
+    if gain < DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings):
+        if geometry.layout != "pairs" or not _holds_unpaired_readings(readings, geometry):
+            return None
+        names, gain = "'single' or 'differences'", 0.0
+    description = f"layout (--layout) {names} fits better; log evidence, if it is known"
     return replace(build_diagnostic("inconsistent", gain, corrected=False), description=description)

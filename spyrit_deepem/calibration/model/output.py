@@ -105,15 +105,16 @@ def list_fit_diagnostics(state: FitState, sources: Indices) -> list[Diagnostic]:
     for kind, mask in masks.items():
         indices = np.sort(sources[mask & state.is_present])
         diagnostics += [build_diagnostic(kind, len(indices), indices)] * bool(len(indices))
-    dc_errors = state.residual[state.geometry.is_dc_reading]
+    is_dc = state.geometry.is_dc_reading
     if (
-        state.has_real_sums
-        and len(dc_errors)
-        and state.is_present[state.geometry.is_dc_reading].all()
+        (state.has_real_sums or state.has_ambiguous_flux)
+        and is_dc.any()
+        and state.is_present[is_dc].all()
     ):
-        deficit = -dc_errors.mean() / level
-        if deficit > max(
-            _MIN_CONSTANT_DEFICIT, np.sqrt(get_energy_threshold() * noise.scatter) / abs(level)
+        deficit = -state.residual[is_dc].mean() / level
+        if (
+            deficit > _MIN_CONSTANT_DEFICIT
+            and (deficit * level) ** 2 > get_energy_threshold() * noise.scatter
         ):
             diagnostics.append(build_diagnostic("low_constant_pattern", deficit, corrected=False))
     return diagnostics

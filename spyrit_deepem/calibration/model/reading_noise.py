@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.ndimage import (
+    binary_dilation,
     binary_opening,
     find_objects,
     label,
@@ -137,7 +138,7 @@ class NoiseFit:
             self._precision = np.concatenate([whitener.diagonal for whitener in passes])
         self._is_checked = self._precision * relative_variance.clip(0, 1 / TINY) > 1e-3
         self._error = np.where(self._is_checked, weighted / self._precision, 0)
-        self._is_dark = 1 + residual / (light + TINY) < _BLOCKED_FRACTION
+        self._is_dark = np.abs(light + residual) < _BLOCKED_FRACTION * np.abs(light)
 
     def _fit_image(self) -> tuple[Array, Array]:
         """Return the squared coordinates of the image, and their smooth total variance."""
@@ -228,6 +229,13 @@ class NoiseFit:
         is_blocked = geometry.to_sequence(geometry.to_groups(is_dark).all(0, keepdims=True))
         is_blocked = (is_blocked & geometry.has_sums) | binary_opening(is_dark, np.ones(3))
         is_blocked &= geometry.layout != "differences"
+        # The beam is blocked for a part of the groups at each end.
+        is_low = (
+            (scores * np.sign(self._light) < 0)
+            & (scores**2 > threshold)
+            & (geometry.layout == "pairs")
+        )
+        is_blocked |= binary_dilation(is_blocked, iterations=size) & is_low
         is_open = geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
         energy = _compute_local_energy(scores * is_open, geometry)
         if geometry.repeat_count > 2 and not geometry.has_sums:

@@ -53,7 +53,11 @@ def fit_spectrum(energy: Array, eigenvalues: Array) -> Array:
         edges.append(edges[-1] + max(_MIN_BAND_SIZE, min(edges[-1], len(order) // 8)))
     edges[max(len(edges) - 2, 1) :] = [len(order)]
     bands = [order[start:end] for start, end in pairwise(edges)]
-    levels = np.log([compute_median(energy[band]) / MEDIAN_ENERGY + TINY for band in bands])
+    # Most values of a band are zero in very dim light.
+    medians = [
+        compute_median(energy[band]) or MEDIAN_ENERGY * energy[band].mean() for band in bands
+    ]
+    levels = np.log(np.array(medians) / MEDIAN_ENERGY + TINY)
     log_eigenvalues = np.log(eigenvalues.clip(TINY))
     centers = log_eigenvalues[[band[len(band) // 2] for band in bands]]
     # A band holds a fault if it has more energy than a stronger one, or lies above the chord

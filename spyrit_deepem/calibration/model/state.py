@@ -49,6 +49,7 @@ class FitState:
 
     Attributes:
         terms: The significant terms with a few parameters, in the order of their removal.
+        has_ambiguous_flux: Whether clipping and a non-linear response explain the same readings.
         modulation: The changes of the light in time.
         corrected: ``(T,)``: the readings without the faults.
         baseline: The corrected readings of a flat image.
@@ -76,6 +77,7 @@ class FitState:
         magnitude = np.abs(self.readings).max() if is_signed else center
         self._round_off = (_RELATIVE_ROUND_OFF * magnitude) ** 2 + TINY**0.25
         self.terms: list[Term] = []
+        self.has_ambiguous_flux = False
         self.modulation = Modulation(geometry)
         flat = geometry.flat_sequence
         has_free_dark = not (is_signed or geometry.has_free_flux)

@@ -34,6 +34,11 @@ class Baseline:
         sample = np.sort(self.light[..., :: 1 + self.light.shape[-1] // 64])
         return sample[..., sample.shape[-1] // 2, None]
 
+    def shift_dark(self, change: float) -> None:
+        """Attribute ``change`` more of an ordinary reading to the dark level."""
+        self.light = self.light * (1 - change / (self.level + TINY))
+        self.dark = self.dark + change
+
 
 class Term(ABC):
     """A fault whose effect on the readings is nearly linear in its coefficients.
