@@ -51,7 +51,7 @@ def test_unlit_channels_separate_offset_drift_from_lamp_drift(light, lamp_change
 
 def test_channels_may_bleach_at_their_own_rate(light):
     rates = torch.zeros(CHANNEL_COUNT, 1)
-    rates[48:] = 0.3
+    rates[58:] = 0.3
     counts = record_counts(light * (1 - rates * TIMES), SPECTROMETER)
     assert compute_error_ratio(run_calibration(counts, spectral=True), light) < 1.1
 

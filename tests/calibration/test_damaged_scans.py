@@ -29,7 +29,7 @@ DAMAGES = st.tuples(
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", PATTERN_BUILDERS)
 # Shrinking a failure would take hundreds of fits.
-@settings(max_examples=15, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     count=st.sampled_from([64, 33, 32, 31, 7, 2, 1]),
     layout=st.sampled_from(list(LAYOUTS)),

@@ -1,8 +1,10 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
+from faulty_scans import get_diagnostics, load_camera, reconstruct_counts
 
 import spyrit_deepem as em
 from spyrit_deepem.acquisition.measurements import Measurements
@@ -90,3 +92,13 @@ def test_few_patterns_on_a_large_grid_build_no_named_order(monkeypatch):
     monkeypatch.delattr(order_check, "resolve_order")
     noise = Measurements(torch.randn(1, 256), torch.ones(1, 1), torch.ones(1, 1))
     assert check_each_image(noise, patterns) == [()]
+
+
+@pytest.mark.filterwarnings("ignore:.*unreliable")
+def test_fourier_rings_of_the_opposite_half_plane_are_suspected():
+    patterns = em.FourierPatterns(32, None, 3)
+    frequencies = -np.asarray(patterns.frequencies)
+    order = np.lexsort([np.arctan2(*frequencies.T), np.hypot(*frequencies.T)])
+    displayed_patterns = em.FourierPatterns(32, frequencies[order], 3)
+    counts = em.simulate(load_camera(), displayed_patterns, 1e4).counts
+    assert not get_diagnostics(reconstruct_counts(counts, patterns))["wrong_order"].corrected

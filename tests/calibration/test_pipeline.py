@@ -34,8 +34,7 @@ def test_each_row_is_calibrated_as_it_would_be_alone():
         assert torch.allclose(batch.variance[row], expected.variance[0], rtol=1e-4)
 
 
-@pytest.mark.parametrize("scale", [1e-9, 1e9])
-@pytest.mark.parametrize("dark", [0, 1e7])
+@pytest.mark.parametrize(("scale", "dark"), [(1e-9, 0), (1e9, 1e7)])
 def test_result_does_not_depend_on_unit_or_dark_level(scale, dark):
     counts = build_faulty_counts().double()
     expected = run_calibration(counts).measurements

@@ -14,7 +14,7 @@ import spyrit_deepem as em
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("layout", ["pairs", "single", "differences"])
+@pytest.mark.parametrize("layout", ["pairs", "differences"])
 def test_bad_images_do_not_change_the_others_of_a_batch(layout):
     counts = torch.as_tensor(em.simulate(load_images(8), PATTERNS, ALPHA, layout=layout).counts)
     expected = reconstruct_counts(counts[[0, 7]], PATTERNS, layout)

@@ -1,8 +1,11 @@
+import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
-from faulty_scans import get_rig, load_images, run_calibration
+from faulty_scans import get_rig, load_images, reconstruct_counts, run_calibration
+from PIL import Image
 
 import spyrit_deepem as em
 
@@ -39,3 +42,15 @@ def test_clean_scan_of_any_rig_has_no_diagnostic(name):
     calibration = rig.calibrate_counts(rig.record_counts())
     assert calibration.diagnostics == ()
     assert rig.compute_error_ratio(calibration) == pytest.approx(1, abs=0.01)
+
+
+def test_fringes_dithered_to_one_bit_are_no_fault():
+    scene = em.samples.photograph("camera", 64).numpy()
+    patterns = em.FourierPatterns(16, None, 3)
+    coordinates = (np.arange(64) - 1.5) / 64
+    counts = []
+    for (u, v), phase in itertools.product(np.asarray(patterns.frequencies), range(3)):
+        cycles = u * coordinates[:, None] + v * coordinates + phase / 3
+        frame = np.round(127.5 * (1 + np.cos(2 * np.pi * cycles))).astype(np.uint8)
+        counts.append(scene[np.asarray(Image.fromarray(frame).convert("1"))].sum())
+    assert reconstruct_counts(np.array(counts), patterns).diagnostics == ()

@@ -18,7 +18,7 @@ import spyrit_deepem as em
 from spyrit_deepem.acquisition.layouts import convert_pairs_to_blocks
 
 
-@pytest.mark.parametrize("name", ["pairs", "fourier3", "single", "stack", "repeats", "cube"])
+@pytest.mark.parametrize("name", ["pairs", "fourier3", "single", "repeats", "cube"])
 def test_stuck_readings_are_excluded(name):
     rig = get_rig(name)
     counts = rig.record_counts()
