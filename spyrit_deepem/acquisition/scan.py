@@ -44,7 +44,7 @@ def check_detector_type(detector: object) -> None:
         raise TypeError(f"detector must be a Detector or None, got {type(detector).__name__}")
 
 
-def _get_default_saturation(counts: Counts) -> int | None:
+def get_default_saturation(counts: Counts) -> int | None:
     """Return the maximum of an 8-bit or 16-bit integer dtype, and None for any other dtype."""
     if counts.itemsize > _MAX_SATURATING_ITEM_SIZE:
         return None
@@ -72,7 +72,7 @@ def _convert_counts(
     first_index = (0,) * (array.ndim - 1)
     first_row = to_real_tensor(array[first_index], "counts")
     if saturation is None:
-        saturation = _get_default_saturation(array)
+        saturation = get_default_saturation(array)
     if saturation is not None:
         values = to_real_tensor(array, "counts")
         is_saturated = values >= saturation

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from functools import cached_property
 
 import torch
@@ -113,6 +114,9 @@ class Patterns(Operator):
     measurements. By default, a group is the positive and the negative part of one row.
     """
 
+    #: The class and the values that determine the patterns, for comparison and hashing.
+    _key: tuple[Hashable, ...]
+
     @property
     def demodulation(self) -> Tensor:
         """The ``(P, K)`` float64 weights from a group of P readings to its K measurements."""
@@ -149,6 +153,12 @@ class Patterns(Operator):
             Non-negative readings of shape ``(..., reading_count)``.
         """
         return clamp_round_off(self.split(images))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Patterns) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
 
 
 def clamp_round_off(readings: Tensor) -> Tensor:

@@ -117,11 +117,7 @@ class FourierPatterns(Patterns):
         self._frequencies = _parse_frequencies(frequencies, self.shape)
         self.count = 2 * len(self._frequencies)
         flat_indices = compute_flat_indices(self._frequencies, self.shape)
-        self._key: tuple[Shape, int, bytes] = (
-            self.shape,
-            self.phase_count,
-            flat_indices.numpy().tobytes(),
-        )
+        self._key = (FourierPatterns, self.shape, self.phase_count, flat_indices.numpy().tobytes())
         is_constant = flat_indices == 0
         constant_indices = is_constant.nonzero()[:, 0].tolist()
         self.dc_index = 2 * constant_indices[0] if constant_indices else None
@@ -203,12 +199,6 @@ class FourierPatterns(Patterns):
         angles = 2 * math.pi * cycles
         pattern_pairs = torch.stack([angles.cos(), -angles.sin()], 1)
         return zero_round_off(pattern_pairs.flatten(0, 1))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, FourierPatterns) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
     def __repr__(self) -> str:
         height, width = self.shape

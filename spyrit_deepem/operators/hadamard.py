@@ -82,7 +82,7 @@ class HadamardPatterns(Patterns):
         self.dc_index = int(is_constant.nonzero()) if is_constant.any() else None
         self._indices: CachedTensor = CachedTensor(indices)
         self._flat_response = CachedTensor(self.pixel_count * is_constant.double()[None])
-        self._key: tuple[Shape, bytes] = (self.shape, indices.numpy().tobytes())
+        self._key = (HadamardPatterns, self.shape, indices.numpy().tobytes())
 
     @property
     def indices(self) -> Tensor:
@@ -237,12 +237,6 @@ class HadamardPatterns(Patterns):
             raise ValueError(f"size {shape} is coarser than the scan's shape {self.shape}")
         rows, columns = self.get_sequencies()
         return HadamardPatterns(shape, order=rows * shape[1] + columns)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, HadamardPatterns) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
     def __repr__(self) -> str:
         height, width = self.shape

@@ -43,6 +43,7 @@ class LinePatterns(Patterns):
         self._line_patterns: Patterns = line_patterns
         self.shape = parse_size((height, line_patterns.shape[1]))
         self.count = self.shape[0] * line_patterns.count
+        self._key = (LinePatterns, self.shape, line_patterns)
 
     @property
     @override
@@ -91,16 +92,6 @@ class LinePatterns(Patterns):
         line_matrix = self._line_patterns.build_pattern_images().flatten(1)
         blocks = [line_matrix] * self.shape[0]
         return torch.block_diag(*blocks).unflatten(1, self.shape)
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, LinePatterns)
-            and self.shape == other.shape
-            and self._line_patterns == other._line_patterns
-        )
-
-    def __hash__(self) -> int:
-        return hash((self._line_patterns, self.shape))
 
     def __repr__(self) -> str:
         return f"LinePatterns({self._line_patterns!r}, height={self.shape[0]})"

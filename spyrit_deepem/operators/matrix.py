@@ -66,6 +66,8 @@ class MatrixPatterns(Patterns):
         check_matrix_size(len(values), self.pixel_count)
         check_finite(values, "matrix")
         self.count = len(values)
+        # Hashing a large matrix would be slow, so only __eq__ compares its values.
+        self._key = (MatrixPatterns, self.shape, self.count)
         self._matrix: CachedTensor = CachedTensor(values.to("cpu", torch.float64, copy=True))
 
     @cached_property
@@ -121,8 +123,7 @@ class MatrixPatterns(Patterns):
             and torch.equal(self._matrix.value, other._matrix.value)
         )
 
-    def __hash__(self) -> int:
-        return hash((self.shape, self.count))
+    __hash__ = Patterns.__hash__
 
     def __repr__(self) -> str:
         shape_text = "×".join(map(str, self.shape))

@@ -42,7 +42,7 @@ class RasterPatterns(Patterns):
         self.indices: Tensor = ranks.argsort(stable=True)
         self._pixel_indices = CachedTensor(self.indices)
         self._reading_indices = CachedTensor(self.indices.argsort())
-        self._key: tuple[Shape, bytes] = (self.shape, self.indices.numpy().tobytes())
+        self._key = (RasterPatterns, self.shape, self.indices.numpy().tobytes())
 
     @override
     def measure(self, images: Tensor) -> Tensor:
@@ -61,12 +61,6 @@ class RasterPatterns(Patterns):
     def build_pattern_images(self) -> Tensor:
         check_matrix_size(self.count, self.pixel_count)
         return self.adjoint(torch.eye(self.count, dtype=torch.float64))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, RasterPatterns) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
 
     def __repr__(self) -> str:
         return f"RasterPatterns({self.shape[0]}×{self.shape[1]})"

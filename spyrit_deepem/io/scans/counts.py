@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from spyrit_deepem.acquisition.scan import Acquisition
+from spyrit_deepem.acquisition.scan import Acquisition, get_default_saturation
 from spyrit_deepem.io.arrays import Array
 from spyrit_deepem.io.scans.arrangements import (
     Arrangement,
@@ -75,8 +75,8 @@ def _arrange_image_matrix(
 
 def _mask_saturated(values: Array, saturation: float | None) -> Array:
     """Set saturated values to NaN, as :class:`Acquisition` does, before they are combined."""
-    if saturation is None and values.dtype.kind in "iu" and values.itemsize <= 2:
-        saturation = np.iinfo(values.dtype).max
+    if saturation is None:
+        saturation = get_default_saturation(values)
     if saturation is None or not (values >= saturation).any():
         return values
     return np.where(values >= saturation, np.float32(np.nan), values)
