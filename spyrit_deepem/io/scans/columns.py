@@ -30,6 +30,8 @@ _MAX_CHECKED_COLUMNS = 4
 _LOW_CONTRAST = 0.3
 #: The medians of positive and negative readings differ by less than this fraction of the range.
 _MAX_MEDIAN_DIFFERENCE = 0.25
+#: The constant pattern has twice the light of a half-lit one; the rest is a margin for noise.
+_MAX_FLUX_RATIO = 2.5
 
 
 def _check_pattern_indices(table: Table, column: int, sequence: PatternSequence) -> None:
@@ -177,36 +179,49 @@ def check_columns(table: Table, indices: list[int], arrangement: Arrangement) ->
         )
 
 
+def _is_missing_flux(number: float, readings: Array, sequence: PatternSequence) -> bool:
+    """Check whether ``number`` is the reading of the constant pattern, which ``readings`` lack."""
+    description = (sequence.patterns, sequence.layout)
+    rows = (readings, np.r_[number, readings])
+    given, completed = (
+        pad_with_nan(row[: sequence.pass_length], sequence.pass_length) for row in rows
+    )
+    if sequence.is_paired:
+        contrast = compute_contrast(completed, *description)
+        return len(readings) % sequence.group_size > 0 and contrast > abs(
+            compute_contrast(given, *description)
+        )
+    median = np.nanmedian(readings)
+    if sequence.layout == "single" and not median < number <= _MAX_FLUX_RATIO * median:
+        return False
+    return has_constant_pattern(completed, *description) > has_constant_pattern(given, *description)
+
+
+def _is_shift_likelier(readings: Array, sequence: PatternSequence) -> bool:
+    """Check whether the readings decisively fit the patterns better from the second one."""
+    # Both alignments lack their first reading, so that their densities are comparable.
+    alignments = [np.r_[np.nan, readings[1:]], np.r_[np.nan, readings]]
+    if np.diff(compute_leading_evidence(alignments, sequence)) <= DECISIVE_LOG_EVIDENCE:
+        return False
+    # A reading that was lost later shifts most of the scan too, but not its start.
+    prefixes = [row[: MIN_AXIS_LENGTH * sequence.group_size] for row in alignments]
+    return bool(np.diff(compute_leading_evidence(prefixes, sequence)) >= 0)
+
+
 def check_last_title(title: str, readings: Array, sequence: PatternSequence) -> None:
     """Check that the text above a single column is not its first reading, such as ``about 1994``.
 
     Raises:
         ValueError: If the ``(n,)`` readings evidently start at the second of the scan.
     """
-
-    def starts_with_flux(values: Array) -> bool:
-        counts = pad_with_nan(values[: sequence.pass_length], sequence.pass_length)
-        return has_constant_pattern(counts, sequence.patterns, sequence.layout)
-
     number = re.search(r"-?\d+(\.\d+)?", title)
     length = len(readings)
     is_one_short = length % sequence.group_size or (length + 1) % sequence.pass_length == 0
     if not (number or (title and is_one_short)):
         return
-    if not sequence.is_paired and starts_with_flux(readings):
-        return
-    # Both alignments lack their first reading, so that their densities are comparable.
-    alignments = [np.r_[np.nan, readings[1:]], np.r_[np.nan, readings]]
-    is_shifted = np.diff(compute_leading_evidence(alignments, sequence)) > DECISIVE_LOG_EVIDENCE
-    # Without pairs, a shift hardly changes the density, but it loses the constant pattern.
-    if number and not sequence.is_paired:
-        is_shifted |= starts_with_flux(np.r_[float(number[0]), readings])
-    if sequence.layout == "pairs":
-        # A reading that was lost later shifts most pairs too, but not the first ones.
-        prefixes = [row[: MIN_AXIS_LENGTH * sequence.group_size] for row in alignments]
-        is_shifted &= np.diff(compute_leading_evidence(prefixes, sequence)) >= 0
-    if is_shifted:
+    has_flux = number and _is_missing_flux(float(number[0]), readings, sequence)
+    if has_flux or _is_shift_likelier(readings, sequence):
         raise ValueError(
             f"the first cell, {reprlib.repr(title)}, is not a plain number, but the other readings "
-            "start at the second of the scan; write the first one, or nan if it is missing"
+            "start at the second of the scan; write the first one or nan, or # before a title"
         )

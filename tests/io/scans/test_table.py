@@ -262,10 +262,16 @@ def test_invalid_first_reading_is_not_a_header(tmp_path, cell, layout, counts, c
     assert np.array_equal(scan.counts, counts)
 
 
-def test_header_of_a_column_that_lost_a_later_reading_is_not_a_reading(tmp_path):
-    counts = np.delete(COUNTS, 34)
+@pytest.mark.parametrize("order", ["variance", "sylvester"])
+def test_header_of_a_column_that_lost_a_later_reading_is_not_a_reading(tmp_path, order):
+    complete = em.simulate(
+        em.samples.photograph("camera", 16), em.HadamardPatterns(16, order=order), 1000
+    )
+    counts = np.delete(complete.counts, 40)
+    path = tmp_path / "scan.csv"
+    path.write_text("\n".join(map(str, ["Run 3", *counts])))
     with pytest.warns(UserWarning, match="interrupted"):
-        scan = read_text(tmp_path, "\n".join(map(str, ["counts", *counts])))
+        scan = em.read(path, size=16, order=order)
     assert np.array_equal(scan.counts, counts[:-1])
 
 
