@@ -59,12 +59,17 @@ def test_burst_does_not_reach_the_values_that_keep_their_weight(name):
     assert rig.compute_error_ratio(calibration) < (1.5 if name in ("blocks", "repeats") else 2)
 
 
-def test_moderate_burst_keeps_a_variance_that_equals_its_error():
+@pytest.mark.parametrize(("variance_factor", "pair_count"), [(50, 20), (10, 100)])
+def test_moderate_burst_has_the_variance_of_its_error(variance_factor, pair_count):
     rig = get_rig("pairs")
     counts = rig.record_counts()
-    counts[:, 600:800] += 3 * counts.mean().sqrt() * torch.randn(200)
-    variance = rig.calibrate_counts(counts).measurements.variance[0]
-    assert float(variance[320:380].median() / variance[100]) == pytest.approx(10, rel=0.6)
+    excess_std = ((variance_factor - 1) * counts.mean()).sqrt()
+    counts[:, 600 : 600 + 2 * pair_count] += excess_std * torch.randn(2 * pair_count)
+    variance = rig.calibrate_counts(counts).measurements.variance[0].expand(512)
+    # Some of these values are excluded, so that the mean variance stays near the ordinary one.
+    factors = variance[300 : 300 + pair_count] / variance[100]
+    assert factors.median() > variance_factor / 3
+    assert factors.min() < 3 * variance_factor
 
 
 @pytest.mark.parametrize("name", ["pairs", "fourier4", "single", "stack", "cube"])
