@@ -137,6 +137,12 @@ def find_down_weighted(calibration):
     return variance > 5 * variance.quantile(0.25, 1, keepdim=True, interpolation="lower")
 
 
+def compute_harm_ratio(rig, counts):
+    """Return the RMS error with corrections over that without."""
+    uncorrected = rig.compute_error_ratio(rig.calibrate_counts(counts, corrections=False))
+    return rig.compute_error_ratio(rig.calibrate_counts(counts)) / uncorrected
+
+
 def _build_cube_scene():
     """Mix two photographs in eight channels of unequal brightness."""
     fractions = torch.linspace(0, 0.5, 8)[:, None, None]

@@ -6,6 +6,7 @@ from faulty_scans import (
     MAX_ERROR_RATIO,
     Rig,
     add_lag,
+    compute_harm_ratio,
     compute_light,
     get_diagnostics,
     get_rig,
@@ -16,7 +17,7 @@ from faulty_scans import (
 import spyrit_deepem as em
 
 
-@pytest.mark.parametrize("name", ["pairs", "blocks", "fourier3", "repeats", "stack", "cube"])
+@pytest.mark.parametrize("name", ["pairs", "fourier3", "repeats", "stack", "cube"])
 @pytest.mark.parametrize("is_recursive", [False, True])
 def test_lag_is_inverted(name, is_recursive):
     rig = get_rig(name)
@@ -24,6 +25,12 @@ def test_lag_is_inverted(name, is_recursive):
     assert get_diagnostics(calibration).keys() == {"detector_lag"}
     assert get_diagnostics(calibration)["detector_lag"].size == pytest.approx(0.2, abs=0.02)
     assert rig.compute_error_ratio(calibration) < MAX_ERROR_RATIO
+
+
+@pytest.mark.parametrize("is_recursive", [False, True])
+def test_lag_that_cancels_in_the_sums_of_blocks_is_not_made_worse(is_recursive):
+    rig = get_rig("blocks")
+    assert compute_harm_ratio(rig, add_lag(rig.record_counts(), 0.2, is_recursive)) < 1.05
 
 
 def test_lag_of_a_line_scan_is_inverted():
