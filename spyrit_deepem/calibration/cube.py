@@ -186,14 +186,15 @@ def _repair_cube(
     """Calibrate the L channels of one cube, whose ``(T,)`` weighted mean is suspect."""
     counts = convert_to_array(readings.counts)
     offset = _estimate_offset(counts, light, geometry)
-    prior = FitPrior(excluded_kinds=_TERM_KINDS - _SHARED_KINDS)
-    mean = repair_scan(mean_counts - offset, geometry, prior, readings.is_nonnegative)
+    mean = repair_scan(mean_counts - offset, geometry, FitPrior(), readings.is_nonnegative)
     if mean is None and offset.any():
-        mean = ScanRepair(mean_counts - offset, geometry, prior, readings.is_nonnegative)
+        mean = ScanRepair(mean_counts - offset, geometry, FitPrior(), readings.is_nonnegative)
     if mean is None:
         summary = summarize_counts(readings.counts, geometry, readings.precision)
         return _calibrate_channels(readings, summary, geometry, len(counts), FitPrior())
     state = mean.state
+    fitted = list_fit_diagnostics(state, mean.sequence.sources)
+    state.terms = [term for term in state.terms if term.is_shared]
     counts = mean.sequence.apply(counts - offset)
     baseline = _estimate_baselines(counts, state, get_default_dark(readings))
     is_present = np.isfinite(counts)
@@ -201,9 +202,10 @@ def _repair_cube(
         np.where(is_present, counts, baseline.dark + baseline.light), baseline
     )
     corrected[~is_present] = np.nan
-    fitted = list_fit_diagnostics(state, mean.sequence.sources)
     _restore_private_outliers(corrected, baseline, state)
-    diagnostics = [item for item in mean.diagnostics if item not in fitted]
+    diagnostics = [
+        item for item in mean.diagnostics if item not in fitted and item.kind != "large_values"
+    ]
     diagnostics += list_fit_diagnostics(state, mean.sequence.sources)
     diagnostics += [build_diagnostic("offset_drift", np.ptp(offset))] * bool(offset.any())
     summary = summarize_fit(state, corrected)

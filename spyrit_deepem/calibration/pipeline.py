@@ -14,15 +14,18 @@ from spyrit_deepem.calibration.conversion.measurements import convert_summary, m
 from spyrit_deepem.calibration.cube import calibrate_cubes
 from spyrit_deepem.calibration.diagnostics import (
     SEQUENCE_KINDS,
-    build_diagnostic,
     merge_diagnostics,
+)
+from spyrit_deepem.calibration.gaps import (
+    estimate_unknown_means,
+    flag_saturated_channels,
+    report_missing_readings,
 )
 from spyrit_deepem.calibration.geometry import ScanGeometry, get_geometry
 from spyrit_deepem.calibration.noise.choice import find_exact_rows
 from spyrit_deepem.calibration.noise.marginal_likelihood import estimate_noise_variance
 from spyrit_deepem.calibration.order_check import check_pattern_order
 from spyrit_deepem.calibration.output import Calibration
-from spyrit_deepem.calibration.plausibility import LinearImages
 from spyrit_deepem.calibration.readings import CalibrationOptions, Readings
 from spyrit_deepem.calibration.scans import calibrate_scans, screen_scans
 from spyrit_deepem.calibration.screening import find_suspect_scans
@@ -35,9 +38,6 @@ from spyrit_deepem.utils.precision import use_full_precision
 from spyrit_deepem.utils.tensors import is_all_finite
 
 __all__ = ["Calibration", "calibrate"]
-
-#: Without a reading of the mean, this fraction of the pixels is taken to be black.
-_BLACK_FRACTION = 0.02
 
 
 def _reduce_unequal_groups(readings: Readings, geometry: ScanGeometry) -> tuple[Readings, Tensor]:
@@ -122,42 +122,6 @@ def _calibrate_unequal_groups(
     )
 
 
-def _estimate_unknown_means(calibration: Calibration, geometry: ScanGeometry) -> Calibration:
-    """Without a reading of the flux, take the lowest mean that leaves the image non-negative."""
-    measurements = calibration.measurements
-    is_unknown = (measurements.mean[:, 0] == 0) & ~measurements.is_empty
-    if geometry.dc_index is not None:
-        is_unknown &= measurements.variance.expand_as(measurements.values)[
-            :, geometry.dc_index
-        ].isinf()
-    if not is_unknown.any():
-        return calibration
-    with torch.no_grad():
-        pixels = LinearImages(measurements, geometry.cache).contrast.flatten(1)
-        darkest = pixels.kthvalue(1 + int(_BLACK_FRACTION * pixels.shape[1]), keepdim=True).values
-    mean = measurements.mean.where(~is_unknown[:, None], -darkest)
-    calibration = replace(calibration, measurements=replace(measurements, mean=mean))
-    return calibration.report_rows("unknown_mean", is_unknown, mean[:, 0], corrected=False)
-
-
-def _report_missing_readings(
-    calibration: Calibration, counts: Tensor, geometry: ScanGeometry
-) -> Calibration:
-    is_missing = ~counts.isfinite()
-    missing_counts = is_missing.sum(1)
-    indices = is_missing.any(0).nonzero()[:, 0].tolist()
-    diagnostic = build_diagnostic("missing_readings", missing_counts.max(), indices)
-    diagnostics = [replace(diagnostic, images=(*missing_counts.nonzero()[:, 0].tolist(),))] * bool(
-        indices
-    )
-    group_counts = geometry.group_counts(is_missing).any(3).sum((1, 2))
-    return replace(
-        calibration,
-        missing_count=group_counts,
-        diagnostics=(*diagnostics, *calibration.diagnostics),
-    )
-
-
 def _calibrate_patterns(
     readings: Readings, cache: OperatorCache, options: CalibrationOptions, channel_count: int
 ) -> Calibration:
@@ -193,10 +157,12 @@ def _calibrate_patterns(
         and geometry.is_diagonal
         and geometry.layout == "differences"
     ):
-        calibration = _estimate_unknown_means(calibration, geometry)
+        calibration = estimate_unknown_means(calibration, geometry)
     if is_all_finite(readings.counts):
         return calibration
-    return _report_missing_readings(calibration, readings.counts, geometry)
+    if options.spectral and options.corrections:
+        calibration = flag_saturated_channels(calibration, readings.counts, geometry)
+    return report_missing_readings(calibration, readings.counts, geometry)
 
 
 def _calibrate_lines(

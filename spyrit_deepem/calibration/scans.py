@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from spyrit_deepem.calibration.conversion.measurements import convert_summary
-from spyrit_deepem.calibration.diagnostics import build_diagnostic
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
 from spyrit_deepem.calibration.model.output import get_lamp_drift
 from spyrit_deepem.calibration.model.repair import ScanRepair, repair_scan
@@ -17,13 +16,6 @@ from spyrit_deepem.calibration.readings import Readings
 from spyrit_deepem.calibration.screening import find_suspect_scans
 from spyrit_deepem.calibration.summary import Summary, summarize_counts
 from spyrit_deepem.utils.chunks import concatenate_records, map_records
-
-#: A scan is mostly saturated if it lacks this fraction of its readings, or if it lacks some and the
-#: response has lost this fraction of an ordinary reading.
-_SATURATED_FRACTION = 0.5
-_SATURATED_LOSS = 0.25
-#: The relative variance of the values that the rest of such a scan gives.
-_SATURATED_VARIANCE = 0.25
 
 
 def convert_to_array(tensor: Tensor) -> Array:
@@ -76,25 +68,10 @@ def convert_repair(repair: ScanRepair, readings: Readings, is_spectral: bool) ->
     state = repair.state
     summary = transfer_summary(repair.summary, repair, readings.counts)
     calibration = convert_rows(summary, readings, state.geometry, is_spectral)
-    diagnostics = [*repair.diagnostics, *calibration.diagnostics]
-    measurements = calibration.measurements
-    missing_fraction = 1 - float(readings.counts.isfinite().float().mean())
-    loss = sum(item.size for item in diagnostics if item.kind == "nonlinear_response")
-    is_saturated = missing_fraction > _SATURATED_FRACTION or (
-        missing_fraction and loss > _SATURATED_LOSS
-    )
-    if is_saturated and is_spectral:
-        # Only the darkest readings remain, or the response is extrapolated from them.
-        flat_values = measurements.mean * state.geometry.patterns.get_flat_response(
-            measurements.mean
-        )
-        error = _SATURATED_VARIANCE * (measurements.values - flat_values).detach().square().mean()
-        measurements = replace(measurements, variance=measurements.variance + error)
-        diagnostics.append(
-            build_diagnostic("mostly_saturated", max(missing_fraction, loss), corrected=False)
-        )
     drift = calibration.drift + get_lamp_drift(state)
-    return Calibration(measurements, drift, calibration.missing_count, tuple(diagnostics))
+    return replace(
+        calibration, drift=drift, diagnostics=(*repair.diagnostics, *calibration.diagnostics)
+    )
 
 
 def replace_rows(

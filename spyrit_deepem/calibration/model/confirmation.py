@@ -13,7 +13,7 @@ from spyrit_deepem.calibration.geometry import Array
 from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
 from spyrit_deepem.calibration.model.state import FitState
 from spyrit_deepem.calibration.plausibility import LinearImages, compute_roughness
-from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
 
 #: The image decides about this many of the largest intervals of corrupt readings.
 _MAX_INTERVAL_COUNT = 24
@@ -27,6 +27,9 @@ _NEGATIVE_ENERGY_RATIO = 2.0
 _MIN_NEGATIVE_FRACTION = 0.005
 #: The roughness, per pixel, that a correction of the whole image's contrast must remove.
 _MIN_GLOBAL_GAIN = 1 / 40
+
+
+DBG = False
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,16 @@ def _compute_sum_evidence(state: FitState, changes: Array) -> Array:
     """Compute the log evidence that the redundant readings give for each of ``(C, T)`` changes."""
     whitener = Whitener(state.geometry, state.noise.variance, state.noise.common_variance)
     weighted = Regression(whitener, np.ones((1, changes.shape[1]))).apply(changes)
-    return np.sum((changes / 2 + state.residual) * weighted, 1) * state.geometry.has_redundancy
+    evidence = np.sum((changes / 2 + state.residual) * weighted, 1)
+    is_dc = state.geometry.is_dc_reading
+    if state.geometry.has_sums and not (state.has_real_sums or state.is_ordinary[is_dc].all()):
+        # A correction that has made the constant pattern's sum an outlier is refuted by it.
+        errors = (state.residual + changes)[:, is_dc].sum(1) - is_dc.sum() * np.median(
+            state.geometry.to_groups(changes).mean(1), (1, 2)
+        )
+        is_refuted = errors**2 < get_energy_threshold() * is_dc.sum() * state.noise.scatter
+        evidence -= 2 * DECISIVE_LOG_EVIDENCE * is_refuted
+    return evidence * state.geometry.has_redundancy
 
 
 def _compare_negativity(corrected: Tensor, removed: Tensor) -> int:
@@ -84,7 +96,10 @@ def _compare_negativity(corrected: Tensor, removed: Tensor) -> int:
 
 
 def find_image_content(
-    state: FitState, build_images: Callable[[], LinearImages], is_nonnegative: bool
+    state: FitState,
+    build_images: Callable[[], LinearImages],
+    is_nonnegative: bool,
+    is_channel: bool,
 ) -> tuple[list[Correction], list[Diagnostic]]:
     """Find the corrections that make the image no more plausible, and so have removed content.
 
@@ -92,6 +107,7 @@ def find_image_content(
         state: The fit.
         build_images: Returns the linear image of its corrected readings.
         is_nonnegative: Whether the image is light.
+        is_channel: Whether other channels have shown that its large values are no periodic scene.
 
     Returns:
         Those corrections, and the suspected faults among them.
@@ -134,13 +150,26 @@ def find_image_content(
             # A lag lowers the contrast, which must not count as smoothness.
             uncorrected = uncorrected * contrast.square().sum() / (uncorrected * contrast).sum()
             min_gain = _MIN_GLOBAL_GAIN * pixel_count
+        if DBG:
+            print(
+                correction.kind,
+                evidence,
+                float(compute_roughness(torch.stack([contrast, uncorrected]))[1]),
+                _compare_negativity(contrast + images.mean[0, 0], removed),
+            )
         gain = float(compute_roughness(torch.stack([contrast, uncorrected]))[1])
         positivity = is_nonnegative * _compare_negativity(contrast + images.mean[0, 0], removed)
         flux = float(images.mean.abs()) * pixel_count + abs(offset) * (not geometry.has_level)
         is_corner_point = geometry.has_free_flux and offset > _MAX_OFFSET * flux
         is_fault = evidence + gain > min_gain or (positivity == 2 and len(correction.indices) > 0)
-        is_fault &= positivity >= 0 and evidence > -DECISIVE_LOG_EVIDENCE and not is_corner_point
-        if is_fault and 0 < len(correction.indices) < _MIN_BURST_LENGTH and positivity == 0:
+        is_fault &= (
+            positivity >= 0 and evidence > -DECISIVE_LOG_EVIDENCE / 2 and not is_corner_point
+        )
+        if (
+            is_fault
+            and 0 < len(correction.indices) < _MIN_BURST_LENGTH
+            and not (positivity or is_channel)
+        ):
             is_fault = False
             if gain > 4 * _MIN_GLOBAL_GAIN * pixel_count:
                 size = np.abs(correction.change).max() / (2 * state.baseline.level.item())

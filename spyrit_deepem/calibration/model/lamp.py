@@ -1,5 +1,7 @@
 """Whether a trend is the lamp's, which scales the values, or the offset's, which does not."""
 
+import math
+
 import numpy as np
 
 from spyrit_deepem.calibration.geometry import Array, Mask
@@ -79,6 +81,9 @@ def compute_lamp_log_odds(state: FitState, recorded: Array) -> float:
     # An offset seldom falls by more than the dark level, of which it is a part.
     if modulation.trend.min() < -abs(baseline.dark) - _NEGLIGIBLE_CHANGE * abs(baseline.level):
         log_odds += _MAX_CLUE_LOG_ODDS
+    if state.geometry.layout == "blocks":
+        # The readings of a group have different gains there, which the values do not separate.
+        return math.copysign(math.inf, log_odds)
     is_reliable = state.is_ordinary & ~state.geometry.is_dc_reading
     recorded = recorded * is_reliable
     if state.geometry.has_sums:

@@ -193,7 +193,7 @@ class ScanRepair:
         """Fit again without the corrections that removed content; return whether there were any."""
         prior = self.state.prior
         rejected, suspicions = find_image_content(
-            self.state, lambda: self._images, self._is_nonnegative
+            self.state, lambda: self._images, self._is_nonnegative, self._is_channel
         )
         self._suspicions += suspicions
         if rejected:

@@ -22,6 +22,8 @@ from spyrit_deepem.utils.chunks import get_chunk_size, map_chunks
 Indices = NDArray[np.int64]
 #: The number of indices that each round of a search tries.
 _SEARCH_SIZE = 12
+#: Up to this many groups are lost or inserted at one index.
+_MAX_SHIFT = 2
 #: A shift that leaves fewer groups after it has too little evidence.
 _MIN_SHIFTED_GROUP_COUNT = 8
 #: Changes of the sums below this fraction of their mean are round-off.
@@ -111,17 +113,25 @@ def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Arra
     return evidence if geometry.is_random else evidence / 2
 
 
+def _locate_constant_pattern(readings: Array, geometry: ScanGeometry) -> int:
+    """Return the group that holds the constant pattern, if that should be the first, but has moved."""
+    groups = geometry.to_groups(np.nan_to_num(readings - compute_median(readings)))
+    magnitudes = np.abs(groups[:, 0, :_MIN_SHIFTED_GROUP_COUNT]).sum(0)
+    # No value exceeds that of the constant pattern.
+    return int(magnitudes.argmax()) * bool(
+        geometry.dc_group == 0 and magnitudes.max() > 2 * magnitudes[0]
+    )
+
+
 def _search_shift(
     readings: Array, shift: int, compute_evidence: Callable[[Array], Array], geometry: ScanGeometry
 ) -> tuple[float, Sequence]:
     """Find the index at which ``shift`` has the most evidence, from coarse to fine."""
-    count, stride = len(readings), abs(shift)
+    count, stride = len(readings), min(abs(shift), geometry.group_size)
     last = (count - _MIN_SHIFTED_GROUP_COUNT * geometry.group_size) // stride
     grids = [np.geomspace(1, last, _SEARCH_SIZE) - 1, np.linspace(0, last, _SEARCH_SIZE // 2)]
     steps = np.unique(np.concatenate(grids).round().astype(int))
-    first, second = np.abs(readings[: 2 * stride].reshape(2, -1) - np.nanmedian(readings)).sum(1)
-    if shift == -geometry.group_size and geometry.dc_group == 0 and second > 2 * first:
-        # No value exceeds that of the constant pattern, which has therefore moved.
+    if shift == -stride * _locate_constant_pattern(readings, geometry):
         steps = steps[:1]
     padded = np.r_[readings, np.nan]
 
@@ -142,10 +152,13 @@ def _search_shift(
         )
     index = stride * steps[best : best + 1]
     kind = "lost_readings" if shift > 0 else "extra_readings"
-    diagnostic = build_diagnostic(kind, stride, index)
-    return float(gains[best]), Sequence.from_sources(
-        _shift_sources(count, index, shift)[0], diagnostic
-    )
+    diagnostic = build_diagnostic(kind, abs(shift), index)
+    sources = _shift_sources(count, index, shift)[0]
+    if stride < geometry.group_size and geometry.layout == "pairs":
+        # The sums do not tell which reading of its group it was.
+        start = index[0] // geometry.group_size * geometry.group_size
+        sources[start : start + geometry.group_size] = -1
+    return float(gains[best]), Sequence.from_sources(sources, diagnostic)
 
 
 def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None:
@@ -187,11 +200,14 @@ def find_group_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
     def compute_evidence(candidates: Array) -> Array:
         return compute_sequence_evidence(candidates, geometry)
 
-    size = geometry.group_size
+    group_counts = {
+        *range(-_MAX_SHIFT, _MAX_SHIFT + 1),
+        -_locate_constant_pattern(readings, geometry),
+    }
     results = [
-        _search_shift(readings, shift, compute_evidence, geometry)
-        for shift in (size, -size)
-        if geometry.layout != "blocks"
+        _search_shift(readings, group_count * geometry.group_size, compute_evidence, geometry)
+        for group_count in sorted(group_counts, key=abs)
+        if group_count and geometry.layout != "blocks"
     ]
     if geometry.has_signed_pairs:
         alternation = swap_pairs(geometry, 2, build_diagnostic("alternating_polarity", 2))

@@ -12,6 +12,8 @@ from spyrit_deepem.calibration.model.covariance import TINY
 
 #: A lag of this fraction leaves nothing to invert.
 _MAX_FRACTION = 0.49
+#: One that decays exponentially can be inverted up to 1, with more and more noise.
+_MAX_RECURSIVE_FRACTION = 0.8
 
 
 @dataclass
@@ -103,7 +105,7 @@ class Lag(Term):
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline)
         self.rests_on_image = not geometry.has_sums
-        self.bounds = (-_MAX_FRACTION * geometry.has_sums, _MAX_FRACTION)
+        self.bounds = (-_MAX_FRACTION * geometry.has_sums, _MAX_RECURSIVE_FRACTION)
         #: Whether it retains the previous reading instead, which decays exponentially.
         self.is_recursive = False
 
@@ -125,7 +127,7 @@ class Lag(Term):
     def remove(self, readings: Array, baseline: Baseline) -> Array:
         fraction = self.coefficients[0]
         first = readings[..., :1]
-        if self.is_recursive:
+        if self.is_recursive or fraction > _MAX_FRACTION:
             return first + lfilter([1, -fraction], [1 - fraction], readings - first)
         return first + lfilter([1], [1 - fraction, fraction], readings - first)
 
