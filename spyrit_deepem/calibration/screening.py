@@ -127,7 +127,7 @@ def _score_values(images: LinearImages, geometry: ScanGeometry, checks_rig: bool
         scores = scores * energy.topk(1 + energy.shape[1] // 2).values[:, -1:].rsqrt()
         if not checks_rig:
             # What is large in all channels is image content, or was a fault of their mean.
-            scores = scores / scores.abs().nanmean(0).clamp_min(1)
+            scores = scores / scores.abs().median(0).values.clamp_min(1)
         statistics.append(torch.cat(_score_locally(scores, 1), 1) / tail_factor)
     if checks_rig and geometry.layout == "single":
         products = dual[:, 1:] * detail[:, :-1]

@@ -85,6 +85,7 @@ def join_rows(rows: Calibration, height: int, is_estimated: bool) -> Calibration
         variance = (relative_variance * smooth_variance).where(variance.isfinite(), torch.inf)
     values = measurements.values.reshape(len(row_means), -1)
     variance = variance.expand_as(measurements.values).reshape(values.shape)
+    variance = variance.nan_to_num(torch.inf, torch.inf)
     if is_estimated:
         variance = pool_similar_variances(variance)
     present_count = is_present.sum(1, keepdim=True).clamp_min(1)

@@ -167,7 +167,7 @@ def convert_summary(
         measurements = Measurements.from_values(values.to(dtype), variance, geometry.patterns)
     if geometry.has_level:
         dark = summary.dark.nan_to_num() if detector is None else detector.dark
-        mean = ((summary.level - dark) / geometry.level_exposure).to(dtype)
+        mean = ((summary.level - dark) / geometry.level_exposure).nan_to_num().to(dtype)
         if not geometry.has_sums and geometry.dc_index is not None:
             measurements, mean = _refine_level(measurements, mean, geometry)
         is_precise = summary.is_ideal or not geometry.has_sums

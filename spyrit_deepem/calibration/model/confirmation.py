@@ -10,10 +10,10 @@ from torch import Tensor
 
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.geometry import Array
-from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
+from spyrit_deepem.calibration.model.covariance import Whitener
 from spyrit_deepem.calibration.model.state import FitState
 from spyrit_deepem.calibration.plausibility import LinearImages, compute_roughness
-from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 
 #: The image decides about this many of the largest intervals of corrupt readings.
 _MAX_INTERVAL_COUNT = 24
@@ -29,9 +29,6 @@ _MIN_NEGATIVE_FRACTION = 0.005
 _MIN_GLOBAL_GAIN = 1 / 40
 
 
-DBG = False
-
-
 @dataclass(frozen=True)
 class Correction:
     """The ``(T,)`` ``change`` that was removed: a ``kind`` of term, or an interval of readings."""
@@ -44,14 +41,8 @@ class Correction:
 def _list_corrections(state: FitState) -> list[Correction]:
     geometry, modulation = state.geometry, state.modulation
     corrections = [
-        Correction(term.kind, state.correct(state.readings, state.baseline, term) - state.corrected)
-        for term in state.terms
-        if term.rests_on_image
+        Correction(kind, change) for kind, change in state.list_doubtful_changes().items()
     ]
-    if modulation.flicker.any():
-        light = (state.corrected - state.baseline.dark) / (state.baseline.level + TINY)
-        scale = 1 if geometry.layout == "differences" else light
-        corrections.append(Correction("flicker", modulation.flicker * scale))
     if modulation.trend.any() and (not geometry.has_sums or geometry.layout == "blocks"):
         weights = geometry.weights.value.numpy()[:: geometry.values_per_group]
         level = np.average(modulation.trend, weights=geometry.to_sequence(weights[None, None]))
@@ -66,22 +57,6 @@ def _list_corrections(state: FitState) -> list[Correction]:
         change[interval] = error[interval]
         corrections.append(Correction("outliers", change, range(interval.start, interval.stop)))
     return corrections
-
-
-def _compute_sum_evidence(state: FitState, changes: Array) -> Array:
-    """Compute the log evidence that the redundant readings give for each of ``(C, T)`` changes."""
-    whitener = Whitener(state.geometry, state.noise.variance, state.noise.common_variance)
-    weighted = Regression(whitener, np.ones((1, changes.shape[1]))).apply(changes)
-    evidence = np.sum((changes / 2 + state.residual) * weighted, 1)
-    is_dc = state.geometry.is_dc_reading
-    if state.geometry.has_sums and not (state.has_real_sums or state.is_ordinary[is_dc].all()):
-        # A correction that has made the constant pattern's sum an outlier is refuted by it.
-        errors = (state.residual + changes)[:, is_dc].sum(1) - is_dc.sum() * np.median(
-            state.geometry.to_groups(changes).mean(1), (1, 2)
-        )
-        is_refuted = errors**2 < get_energy_threshold() * is_dc.sum() * state.noise.scatter
-        evidence -= 2 * DECISIVE_LOG_EVIDENCE * is_refuted
-    return evidence * state.geometry.has_redundancy
 
 
 def _compare_negativity(corrected: Tensor, removed: Tensor) -> int:
@@ -116,17 +91,6 @@ def find_image_content(
     corrections = [] if geometry.is_random else _list_corrections(state)
     if not corrections:
         return [], []
-    kinds = [term.kind for term in state.terms if term.kind] + ["flicker"] * bool(
-        state.modulation.flicker.any()
-    )
-    if geometry.has_sums and len(kinds) > 1:
-        # Together, the terms must explain the sums, and not only cancel each other there.
-        total_change = state.readings - state.modulation.trend - state.corrected
-        if _compute_sum_evidence(state, total_change[None]) < 0:
-            prior_kinds = [term.kind for term in state.terms if term.depends_on_image] or [
-                "flicker"
-            ]
-            return [Correction(kind, total_change) for kind in prior_kinds], []
     changes = np.array([correction.change for correction in corrections])
     values = Whitener(geometry, np.ones(changes.shape[1])).estimate_values(changes)
     if geometry.has_free_flux:
@@ -137,7 +101,7 @@ def find_image_content(
     removed_images = images.reconstruct_values(torch.from_numpy(values))
     rows = zip(
         corrections,
-        _compute_sum_evidence(state, changes),
+        state.compute_sum_evidence(changes),
         values.mean(1),
         removed_images,
         strict=True,
@@ -146,17 +110,17 @@ def find_image_content(
     for correction, evidence, offset, removed in rows:
         uncorrected = contrast + removed
         min_gain = DECISIVE_LOG_EVIDENCE if correction.indices else DECISIVE_LOG_EVIDENCE / 2
+        if (
+            correction.kind == "difference_offset"
+            and offset > 0
+            and geometry.patterns.count == pixel_count
+        ):
+            # In a complete scan, this is one bright pixel and nothing else.
+            min_gain = 0.75 * DECISIVE_LOG_EVIDENCE
         if correction.kind == "detector_lag":
             # A lag lowers the contrast, which must not count as smoothness.
             uncorrected = uncorrected * contrast.square().sum() / (uncorrected * contrast).sum()
             min_gain = _MIN_GLOBAL_GAIN * pixel_count
-        if DBG:
-            print(
-                correction.kind,
-                evidence,
-                float(compute_roughness(torch.stack([contrast, uncorrected]))[1]),
-                _compare_negativity(contrast + images.mean[0, 0], removed),
-            )
         gain = float(compute_roughness(torch.stack([contrast, uncorrected]))[1])
         positivity = is_nonnegative * _compare_negativity(contrast + images.mean[0, 0], removed)
         flux = float(images.mean.abs()) * pixel_count + abs(offset) * (not geometry.has_level)

@@ -1,6 +1,7 @@
 """The joint estimate of the continuous terms of one scan, by iterated generalised least squares."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit
@@ -12,7 +13,7 @@ from spyrit_deepem.calibration.model.reading_noise import ReadingNoise
 from spyrit_deepem.calibration.model.spectrum import estimate_variance
 from spyrit_deepem.calibration.model.state import FitPrior, FitState
 from spyrit_deepem.calibration.model.terms import TERMS, Lag, PatternSums, Term
-from spyrit_deepem.calibration.significance import get_energy_threshold
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
 
 _MAX_ROUND_COUNT = 14
 #: The fit has converged once a round changes the readings by this fraction of the noise variance,
@@ -196,6 +197,21 @@ def _remove_term(state: FitState, excluded_kinds: set[str]) -> bool:
     return False
 
 
+def _find_refuted_kinds(state: FitState) -> set[str]:
+    """Find the terms that have removed image content, and thereby made the sums worse."""
+    if not state.geometry.has_sums or any(term.depends_on_image for term in state.terms):
+        return set()
+    changes = state.list_doubtful_changes()
+    evidence = state.compute_sum_evidence(
+        np.reshape([*changes.values()], (len(changes), state.geometry.reading_count))
+    )
+    return {
+        kind
+        for kind, value in zip(changes, evidence, strict=True)
+        if value < -DECISIVE_LOG_EVIDENCE / 2
+    }
+
+
 def _has_stable_noise(noise: ReadingNoise, previous: ReadingNoise) -> bool:
     level_ratio, reading_ratio = _CONVERGED_VARIANCE_RATIOS
     variances = noise.variance / noise.scatter, previous.variance / previous.scatter
@@ -226,7 +242,16 @@ def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitSt
         _update_coefficients(state, fits_modulation=not is_changed)
         change = state.residual - residual
         energy = change @ state.whitener.apply(change) / len(change)
-        if is_changed or energy > 10 * _CONVERGED_ENERGY:
+        is_settled = not is_changed and energy < 10 * _CONVERGED_ENERGY
+        refuted_kinds = _find_refuted_kinds(state) if is_settled else set()
+        if refuted_kinds:
+            # The other terms would otherwise be fitted to the damage that these do to the sums.
+            return fit_terms(
+                readings,
+                geometry,
+                replace(prior, excluded_kinds=prior.excluded_kinds | refuted_kinds),
+            )
+        if not is_settled:
             continue
         if _add_term(state, excluded_kinds, depends_on_image=True) or _remove_term(
             state, excluded_kinds

@@ -99,15 +99,11 @@ def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Arra
         # The passes must also agree with each other.
         passes = geometry.to_groups(candidates)
         passes = passes - passes.mean(1, keepdims=True) * geometry.has_sums
-        energy = np.square(np.diff(passes, axis=2)).reshape(len(candidates), -1)
-        logarithms = np.log(energy + compute_median(energy) / 4 + TINY)
-        counts = np.isfinite(logarithms).sum(1).clip(1)
+        errors = passes - passes.mean(2, keepdims=True)
+        errors = errors.reshape(len(candidates), -1)
+        variance = np.nansum(errors**2, 1) / np.isfinite(errors).sum(1).clip(1)
         evidence -= (
-            np.nansum(logarithms, 1)
-            / counts
-            * (geometry.repeat_count - 1)
-            * geometry.patterns.count
-            / 2
+            np.log(variance + TINY) * (geometry.repeat_count - 1) * geometry.patterns.count / 2
         )
     # The values of a transform are heavy-tailed and correlated, so each counts as half a sample.
     return evidence if geometry.is_random else evidence / 2

@@ -8,7 +8,8 @@ from spyrit_deepem.calibration.geometry import Array, Mask, ScanGeometry
 from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
 from spyrit_deepem.calibration.model.modulation import Modulation
 from spyrit_deepem.calibration.model.reading_noise import NoiseFit, ReadingNoise
-from spyrit_deepem.calibration.model.terms import Baseline, Term
+from spyrit_deepem.calibration.model.terms import Baseline, Lag, Term
+from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE, get_energy_threshold
 
 #: The round-off of readings that were computed in float32, relative to their magnitude.
 _RELATIVE_ROUND_OFF = 3e-7
@@ -129,6 +130,45 @@ class FitState:
         terms = [term for term in self.terms if term is not skipped]
         return np.vstack(
             [*(term.build_columns(self.baseline) for term in terms), self.flat_columns]
+        )
+
+    def list_doubtful_changes(self) -> dict[str, Array]:
+        """Return what was removed by each kind of term that some image could also explain."""
+        changes = {
+            term.kind: self.correct(self.readings, self.baseline, term) - self.corrected
+            for term in self.terms
+            if term.rests_on_image
+        }
+        if self.modulation.flicker.any():
+            light = (self.corrected - self.baseline.dark) / (self.baseline.level + TINY)
+            is_offset = self.geometry.layout == "differences"
+            changes["flicker"] = self.modulation.flicker * (1 if is_offset else light)
+        return changes
+
+    def compute_sum_evidence(self, changes: Array) -> Array:
+        """Compute the log evidence that redundant readings give for removing ``(C, T)`` changes."""
+        geometry, noise = self.geometry, self.noise
+        if not (geometry.has_redundancy and len(changes)):
+            return np.zeros(len(changes))
+        columns = np.ones((1, geometry.reading_count))
+        if geometry.has_sums and geometry.layout == "pairs":
+            # A lag that has not been fitted yet must not refute a gain.
+            columns = np.vstack(
+                [columns, Lag(geometry, self.baseline).build_columns(self.baseline)]
+            )
+        # An outlier that the removal has caused counts against it.
+        is_dc = geometry.is_dc_reading
+        errors = self.residual + changes
+        errors = errors[:, is_dc].sum(1) - is_dc.sum() * np.median(
+            geometry.to_groups(errors).mean(1), (1, 2)
+        )
+        is_caused = errors**2 < get_energy_threshold() * is_dc.sum() * noise.scatter
+        is_caused &= geometry.has_sums and not (self.has_real_sums or self.is_ordinary[is_dc].all())
+        weighted = Regression(
+            Whitener(geometry, noise.variance, noise.common_variance), columns
+        ).apply(changes)
+        return (
+            np.sum((changes / 2 + self.residual) * weighted, 1) - DECISIVE_LOG_EVIDENCE * is_caused
         )
 
     def update_noise(self, previous: ReadingNoise | None) -> None:

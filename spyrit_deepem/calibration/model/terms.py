@@ -112,7 +112,8 @@ class Lag(Term):
     @staticmethod
     @override
     def is_identifiable(geometry: ScanGeometry) -> bool:
-        return geometry.layout != "differences"
+        # In blocks, the lags of the phases cancel in their sum.
+        return geometry.layout in ("pairs", "single")
 
     @override
     def build_columns(self, baseline: Baseline) -> Array:

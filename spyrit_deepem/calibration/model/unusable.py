@@ -24,6 +24,8 @@ def find_unusable_readings(readings: Array, geometry: ScanGeometry) -> Sequence:
     values, frequencies = np.unique(run_values[np.isfinite(run_values)], return_counts=True)
     # Integer counts in dim light, and noiseless scans of simple scenes, have many ties.
     tie_probability = frequencies.max(initial=1) / len(starts)
+    tie_count = (readings == run_values[lengths.argmax()]).sum() - lengths.max()
+    tie_probability = max(tie_probability, tie_count / count)
     is_stuck = tie_probability ** (lengths - 1) * count < FALSE_ALARM_PROBABILITY
     is_stuck &= (lengths >= _MIN_RUN_LENGTH) & (lengths != geometry.group_count)
     is_stuck &= lengths @ is_stuck < _MAX_STUCK_FRACTION * np.isfinite(readings).sum()
