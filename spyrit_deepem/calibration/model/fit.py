@@ -148,7 +148,8 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
             term.coefficients[0], score = estimate, 1.0
         elif term.is_removed_last:
             state.has_ambiguous_flux = (
-                estimate > _MIN_SUSPECTED_CURVATURE and gain > -2 * _CONFIRMING_LOG_EVIDENCE
+                _MIN_SUSPECTED_CURVATURE < estimate < term.bounds[1]
+                and gain > -2 * _CONFIRMING_LOG_EVIDENCE
             )
     return float(score)
 

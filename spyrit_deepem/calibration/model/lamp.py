@@ -45,6 +45,9 @@ def _compute_gain_evidence(
     kept = kept[np.argsort(eigenvalues[kept])][:-_STRONGEST_COUNT]
     log_gain = geometry.to_groups(np.log(gain)).mean((0, 1)).repeat(geometry.values_per_group)
     evidence = -log_gain[kept].sum()
+    if geometry.repeat_count > 1:
+        # The passes must agree, which is exact evidence and gets its full weight.
+        evidence -= (recorded / gain) @ whitener.apply(recorded / gain) / (2 * _LIKELIHOOD_WEIGHT)
     # Each band has its own amplitude, so that an error of the prior does not pass for a trend.
     for band in np.array_split(kept, min(_BAND_COUNT, 1 + len(kept) // 64)) if len(kept) else ():
         amplitudes = np.mean(values[band] ** 2) * np.geomspace(0.01, 2, 24)[:, None]
@@ -93,7 +96,7 @@ def compute_lamp_log_odds(state: FitState, recorded: Array) -> float:
         is_falling = light.min() < 1 / light.max()
         noise_ratio = state.noise.scatter / abs(baseline.level.item())
         counts_photons = abs(np.log(noise_ratio)) < np.log(_SHOT_NOISE_TOLERANCE)
-        limits = _MAX_CLUE_LOG_ODDS * np.array([-1 * counts_photons, is_falling])
+        limits = _MAX_CLUE_LOG_ODDS * is_falling * np.array([-1 * counts_photons, 1])
         log_odds += np.clip(shot_log_odds, *limits)
     noise = state.noise.scatter * light ** (modulation.has_shot_noise and state.geometry.has_sums)
     offset_evidence, lamp_evidence = (

@@ -7,7 +7,7 @@ import numpy as np
 from spyrit_deepem.acquisition.layouts import SPLIT_LAYOUTS
 from spyrit_deepem.calibration.diagnostics import Diagnostic, build_diagnostic
 from spyrit_deepem.calibration.evidence import compute_log_evidence
-from spyrit_deepem.calibration.geometry import Array, ScanGeometry
+from spyrit_deepem.calibration.geometry import Array, ScanGeometry, get_geometry
 from spyrit_deepem.calibration.model.spectrum import compute_median
 from spyrit_deepem.calibration.model.state import FitState
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
@@ -16,27 +16,30 @@ from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 _MARGIN_PER_READING = 0.05
 
 
+def _measure_strong_sums(readings: Array, geometry: ScanGeometry) -> float:
+    """Return the median squared change of the sums, among the groups with the most signal."""
+    changes = np.diff(geometry.to_groups(readings)[:, 0].sum(0), append=np.nan)
+    variances = geometry.prior_variances.value.numpy()[:: geometry.values_per_group]
+    return compute_median(np.square(changes[np.argsort(-variances)[: len(changes) // 8]])) / 2
+
+
 def _holds_unpaired_readings(readings: Array, geometry: ScanGeometry) -> bool:
     """Check for pairs whose dark reading is lit, and whose sums hold the image too."""
-    if geometry.group_size != 2 or geometry.dc_group is None:
+    if geometry.layout != "pairs" or geometry.group_size != 2 or geometry.dc_group is None:
         return False
-    first, second = geometry.to_groups(readings - compute_median(readings))[:, 0]
+    center = compute_median(readings)
+    pairs = geometry.to_groups(readings - center)[:, 0]
+    bright, dark = pairs[:, geometry.dc_group]
+    typical_range = np.nanmax(np.abs(np.delete(pairs, geometry.dc_group, 1)), initial=0)
+    # A dark reading is far below the others, and near zero unless they are signed.
+    is_lit = abs(dark) < min(abs(bright) / 2, 1.5 * typical_range)
+    is_lit &= dark > -0.8 * abs(center) or center < typical_range / 10
     order = np.argsort(-geometry.prior_variances.value.numpy())
-    strong, weak = order[: len(order) // 8], order[len(order) // 2 :]
-    sums, values = np.square(np.diff(first + second, append=np.nan)) / 2, np.square(first - second)
-    # A dark reading is far below the others; that of any other pattern is among them.
-    typical_range = np.nanmax(np.abs(np.delete([first, second], geometry.dc_group, 1)), initial=0)
-    is_lit = abs(second[geometry.dc_group]) < min(
-        abs(first[geometry.dc_group]) / 2, 1.5 * typical_range
-    )
-    is_lit &= (
-        second[geometry.dc_group] > -0.8 * abs(compute_median(readings))
-        or compute_median(readings) < typical_range / 10
-    )
+    strong_energy = compute_median(np.square(pairs[0] - pairs[1])[order[: len(order) // 8]])
+    noise_energy = compute_median(np.square(np.diff(pairs.sum(0)))) / 2
     return bool(
         is_lit
-        and compute_median(sums[strong])
-        > max(compute_median(values[strong]) / 4, 2 * compute_median(sums[weak]))
+        and _measure_strong_sums(readings, geometry) > max(strong_energy / 4, 2 * noise_energy)
     )
 
 
@@ -47,9 +50,14 @@ def check_layout(state: FitState) -> Diagnostic | None:
     other = SPLIT_LAYOUTS[geometry.layout == "pairs"]
     gain = compute_log_evidence(rows[:1], geometry.patterns, other, geometry.cache)[0]
     gain -= compute_log_evidence(rows, geometry.patterns, geometry.layout, geometry.cache).max()
+    other_geometry = get_geometry(geometry.cache, other, len(readings))
+    # A fault that the fit has missed lowers the evidence too, but the other sums are no cleaner.
+    is_cleaner = _measure_strong_sums(readings, other_geometry) < _measure_strong_sums(
+        rows[1], geometry
+    )
     names = repr(other)
-    if gain < DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings):
-        if geometry.layout != "pairs" or not _holds_unpaired_readings(readings, geometry):
+    if gain < DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings) or not is_cleaner:
+        if not _holds_unpaired_readings(readings, geometry):
             return None
         names, gain = "'single' or 'differences'", 0.0
     description = f"layout (--layout) {names} fits better; log evidence, if it is known"

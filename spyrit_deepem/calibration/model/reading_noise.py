@@ -42,6 +42,8 @@ _IMAGE_TAIL_FACTOR = 3.0
 _MAX_TYPICAL_ENERGY = 9.0
 #: The lengths of the windows, in groups, in which a burst of noise is searched.
 _BURST_WIDTHS = (9, 33, 129)
+#: An error is drift if its neighbours share this multiple of the energy that they do not.
+_MIN_DRIFT_ENERGY = 4
 #: The prior log odds of one cause of an outlier against a more ordinary one.
 _UNUSUAL_LOG_ODDS = -2.5
 #: A typical dark level differs from its default by this fraction of the flux.
@@ -92,7 +94,8 @@ def _compute_local_energy(errors: Array, geometry: ScanGeometry) -> Array:
     groups = geometry.to_groups(errors)
     offsets = [median_filter(phase.ravel(), _BURST_WIDTHS[0], mode="mirror") for phase in groups]
     local_errors = groups - np.reshape(offsets, groups.shape)
-    return geometry.to_sequence(np.minimum(groups**2, local_errors**2))
+    is_drift = np.square(groups - local_errors) > np.square(local_errors) * _MIN_DRIFT_ENERGY
+    return geometry.to_sequence(np.where(is_drift, local_errors, groups) ** 2)
 
 
 class NoiseFit:
@@ -235,6 +238,7 @@ class NoiseFit:
             & (scores**2 > threshold)
             & (geometry.layout == "pairs")
         )
+        is_low &= geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
         is_blocked |= binary_dilation(is_blocked, iterations=size) & is_low
         is_open = geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
         energy = _compute_local_energy(scores * is_open, geometry)
@@ -266,7 +270,7 @@ class NoiseFit:
         for (interval,) in find_objects(label(excess * geometry.has_sums)[0]):
             groups = np.arange(interval.start, interval.stop) % geometry.group_count
             values, variance = self._group_values[groups], prior[groups]
-            noisy_variance = variance + excess[interval, None] * geometry.value_factor
+            noisy_variance = np.maximum(variance, excess[interval, None] * geometry.value_factor)
             gain = compute_log_density(values, noisy_variance) - compute_log_density(
                 values, variance
             )

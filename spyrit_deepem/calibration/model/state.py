@@ -164,12 +164,16 @@ class FitState:
         )
         is_caused = errors**2 < get_energy_threshold() * is_dc.sum() * noise.scatter
         is_caused &= geometry.has_sums and not (self.has_real_sums or self.is_ordinary[is_dc].all())
-        weighted = Regression(
-            Whitener(geometry, noise.variance, noise.common_variance), columns
-        ).apply(changes)
-        return (
-            np.sum((changes / 2 + self.residual) * weighted, 1) - DECISIVE_LOG_EVIDENCE * is_caused
+        whitener = Whitener(geometry, noise.variance, noise.common_variance)
+        evidence = np.sum(
+            (changes / 2 + self.residual) * Regression(whitener, columns).apply(changes), 1
         )
+        # A gain scales the noise too, which the Jacobian takes out again.
+        null_fraction = np.where(
+            self.is_present, whitener.diagonal * noise.variance.clip(0, 1 / TINY), 0
+        )
+        evidence -= geometry.has_sums * changes @ null_fraction / (self.baseline.level + TINY)
+        return evidence - DECISIVE_LOG_EVIDENCE * is_caused
 
     def update_noise(self, previous: ReadingNoise | None) -> None:
         """Estimate the variance of each reading from the current residual."""
@@ -236,3 +240,4 @@ class FitState:
             half_flux = abs(mean) * geometry.patterns.pixel_count / 2
             light = np.full_like(light, max(half_flux, np.abs(values).mean()))
         self.baseline = Baseline(dark, light, detail)
+        self.corrected = self.correct(self.readings, self.baseline)

@@ -42,8 +42,8 @@ _MIN_VARIANCE_RATIO = 1.5
 _MIN_MEASUREMENT_COUNT = 8
 #: The spectrum shows noise, and does not only bound it, up to this error of the logarithm.
 _MAX_IDENTIFIED_LOG_STD = 0.6
-#: Three standard errors of the logarithm of a median energy, times the root of the count.
-_MEDIAN_MARGIN = 7.0
+#: Two standard errors of the logarithm of a median energy, times the root of the count.
+_MEDIAN_MARGIN = 4.6
 #: The prior log odds that integer readings are photon counts.
 _PHOTON_COUNT_LOG_ODDS = 2.0
 #: The round-off of readings that were computed in float32, relative to the largest value.
