@@ -20,6 +20,12 @@ _MAX_ROUND_COUNT = 14
 #: the ordinary variance by less than the first factor, and any other by less than the second.
 _CONVERGED_ENERGY = 0.02
 _CONVERGED_VARIANCE_RATIOS = (1.3, 8.0)
+#: Below this change, the terms that are built from the image can be tested.
+_SETTLED_ENERGY = 0.2
+#: A correction of more than this multiple of the largest reading has diverged.
+_MAX_CORRECTION = 20
+#: An isolated error exceeds that of the neighbouring groups by this factor.
+_MIN_ISOLATION = 3
 #: The log evidence with which the other groups must confirm what the constant pattern suggests.
 _CONFIRMING_LOG_EVIDENCE = 0.5
 #: It rises by this multiple of the coefficient, because a large one rescales the whole image.
@@ -203,14 +209,13 @@ def _find_refuted_kinds(state: FitState) -> set[str]:
     if not state.geometry.has_sums or any(term.depends_on_image for term in state.terms):
         return set()
     changes = state.list_doubtful_changes()
-    evidence = state.compute_sum_evidence(
-        np.reshape([*changes.values()], (len(changes), state.geometry.reading_count))
-    )
-    return {
-        kind
-        for kind, value in zip(changes, evidence, strict=True)
-        if value < -DECISIVE_LOG_EVIDENCE / 2
-    }
+    if not changes:
+        return set()
+    evidence = state.compute_sum_evidence(np.array([*changes.values(), sum(changes.values())]))
+    *is_refuted, is_total_refuted = evidence < -DECISIVE_LOG_EVIDENCE / 2
+    refuted_kinds = {kind for kind, flag in zip(changes, is_refuted, strict=True) if flag}
+    # Two terms can share the removal of one feature.
+    return refuted_kinds or set(changes if is_total_refuted else ())
 
 
 def _has_stable_noise(noise: ReadingNoise, previous: ReadingNoise) -> bool:
@@ -224,6 +229,27 @@ def _has_stable_noise(noise: ReadingNoise, previous: ReadingNoise) -> bool:
     return bool(max(previous.scatter / noise.scatter, previous_signal / signal) < level_ratio)
 
 
+def _is_constant_pattern_isolated(state: FitState) -> bool:
+    """Check whether the constant pattern's sum is an outlier, and those of its neighbours are not."""
+    geometry = state.geometry
+    if not geometry.has_sums or not state.noise.is_outlier[geometry.is_dc_reading].any():
+        return False
+    errors = np.abs(geometry.to_groups(state.residual).sum(0)[0])
+    distances = np.abs(np.arange(geometry.group_count) - geometry.dc_group)
+    return bool(errors[distances == 0] > _MIN_ISOLATION * np.median(errors[distances <= 8]))
+
+
+def _find_diverging_kinds(state: FitState) -> set[str]:
+    """Return the kinds to give up if the corrections have grown far beyond the readings."""
+    if (
+        np.abs(state.corrected - state.readings).max()
+        <= _MAX_CORRECTION * np.abs(state.readings).max()
+    ):
+        return set()
+    kinds = {term.kind for term in state.terms if term.depends_on_image}
+    return kinds or {term.kind for term in state.terms} or {"trend", "flicker"}
+
+
 def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitState:
     """Fit the significant terms to ``(T,)`` readings, which are NaN where missing.
 
@@ -233,29 +259,29 @@ def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitSt
     """
     state = FitState(readings, geometry, prior)
     excluded_kinds = set(prior.excluded_kinds)
-    if geometry.is_testable and state.noise.is_outlier[geometry.is_dc_reading].any():
+    if geometry.is_testable and _is_constant_pattern_isolated(state):
         # The strong values that confirm a response come first, where a trend would absorb them.
-        _add_term(state, excluded_kinds | {Lag.kind}, depends_on_image=True)
+        _add_term(state, excluded_kinds, depends_on_image=True)
     for _ in range(_MAX_ROUND_COUNT if geometry.is_testable else 0):
         residual, noise = state.residual, state.noise
         state.update_noise(noise)
-        is_changed = _add_term(state, excluded_kinds, depends_on_image=False)
-        _update_coefficients(state, fits_modulation=not is_changed)
+        is_extended = _add_term(state, excluded_kinds, depends_on_image=False)
+        _update_coefficients(state, fits_modulation=not is_extended)
         change = state.residual - residual
         energy = change @ state.whitener.apply(change) / len(change)
-        is_settled = not is_changed and energy < 10 * _CONVERGED_ENERGY
-        refuted_kinds = _find_refuted_kinds(state) if is_settled else set()
-        if refuted_kinds:
-            # The other terms would otherwise be fitted to the damage that these do to the sums.
+        is_settled = not is_extended and energy < _SETTLED_ENERGY
+        # Further terms would be fitted to the damage that these do.
+        failed_kinds = _find_refuted_kinds(state) if is_settled else _find_diverging_kinds(state)
+        if failed_kinds - prior.excluded_kinds:
             return fit_terms(
                 readings,
                 geometry,
-                replace(prior, excluded_kinds=prior.excluded_kinds | refuted_kinds),
+                replace(prior, excluded_kinds=prior.excluded_kinds | failed_kinds),
             )
-        if not is_settled:
-            continue
-        if _add_term(state, excluded_kinds, depends_on_image=True) or _remove_term(
-            state, excluded_kinds
+        if (
+            not is_settled
+            or _add_term(state, excluded_kinds, depends_on_image=True)
+            or _remove_term(state, excluded_kinds)
         ):
             continue
         if energy < _CONVERGED_ENERGY and _has_stable_noise(state.noise, noise):

@@ -12,7 +12,7 @@ from spyrit_deepem.calibration.significance import get_energy_threshold
 from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE, Summary
 
 #: The down-weighted values may raise the mean variance by this fraction.
-_MAX_EXCESS_VARIANCE = 0.5
+_MAX_EXCESS_VARIANCE = 1.5
 #: A process that absorbs more of the sums leaves too little of them to measure the noise.
 _MAX_FITTED_FRACTION = 0.3
 #: The uncertainty, relative to the light, of a level that rests on a trend.

@@ -270,7 +270,9 @@ class NoiseFit:
         for (interval,) in find_objects(label(excess * geometry.has_sums)[0]):
             groups = np.arange(interval.start, interval.stop) % geometry.group_count
             values, variance = self._group_values[groups], prior[groups]
-            noisy_variance = np.maximum(variance, excess[interval, None] * geometry.value_factor)
+            noisy_variance = np.maximum(
+                variance, excess[interval, None] * geometry.value_factor / geometry.repeat_count
+            )
             gain = compute_log_density(values, noisy_variance) - compute_log_density(
                 values, variance
             )

@@ -238,6 +238,7 @@ class PatternSums(Term):
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline, len(geometry.edge_features))
         self._columns = geometry.to_sequence(geometry.edge_features[:, None, None])
+        self._columns[:, geometry.is_dc_reading] = 0
 
     @staticmethod
     @override
