@@ -120,3 +120,15 @@ def test_reversed_scans_give_the_measurements_of_the_original(kind, transform):
 def test_shifted_reading_in_blocks_is_not_made_worse(kind):
     rig = get_rig("blocks")
     assert compute_harm_ratio(rig, SHIFTS[kind](rig.record_counts(), 301, 1)) < 1.05
+
+
+@pytest.mark.parametrize("name", ["pairs", "single"])
+@pytest.mark.parametrize(
+    ("kind", "group_index", "group_count"), [("lost_readings", 10, 2), ("extra_readings", 0, 3)]
+)
+def test_shift_of_several_groups_is_repaired(name, kind, group_index, group_count):
+    rig = get_rig(name)
+    index, count = group_index * rig.group_size, group_count * rig.group_size
+    calibration = rig.calibrate_counts(SHIFTS[kind](rig.record_counts(), index, count))
+    assert get_diagnostics(calibration)[kind].indices == (index,)
+    assert rig.compute_error_ratio(calibration) < MAX_ERROR_RATIO
