@@ -13,7 +13,8 @@ from torch import Tensor
 from spyrit_deepem.calibration.conversion.dark_level import share_dark_level
 from spyrit_deepem.calibration.diagnostics import build_diagnostic
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
-from spyrit_deepem.calibration.model.covariance import TINY, Whitener
+from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
+from spyrit_deepem.calibration.model.modulation import Modulation
 from spyrit_deepem.calibration.model.output import (
     get_lamp_drift,
     list_fit_diagnostics,
@@ -22,6 +23,7 @@ from spyrit_deepem.calibration.model.output import (
 from spyrit_deepem.calibration.model.repair import ScanRepair, repair_scan
 from spyrit_deepem.calibration.model.state import FitPrior, FitState
 from spyrit_deepem.calibration.model.terms import TERMS, Baseline
+from spyrit_deepem.calibration.model.unusable import find_unusable_readings
 from spyrit_deepem.calibration.noise.choice import estimate_scan_noise
 from spyrit_deepem.calibration.output import Calibration
 from spyrit_deepem.calibration.readings import Readings
@@ -45,7 +47,8 @@ _MIN_CHANNEL_COUNT = 8
 _MAX_TOTAL_WEIGHT = 3.0
 #: This many of the brighter channels decide whether all of them share a corrupt reading.
 _VOTER_COUNT = 15
-_TERM_KINDS = frozenset(term.kind for term in TERMS)
+#: The offset inflates the first estimate of the noise, so both are fitted this often in turn.
+_OFFSET_ROUND_COUNT = 3
 _SHARED_KINDS = frozenset({"flicker", *(term.kind for term in TERMS if term.is_shared)})
 
 
@@ -76,6 +79,25 @@ def _average_channels(counts: Tensor, light: Tensor) -> Tensor:
     return weights / weights.sum(2, keepdim=True) @ cubes
 
 
+def _fit_additive_modulation(readings: Array, geometry: ScanGeometry) -> Array:
+    """Fit a trend and a process to ``(T,)`` readings without light, which no gain can describe."""
+    readings = find_unusable_readings(readings, geometry).apply(readings)
+    modulation = Modulation(geometry)
+    scale, offset = np.ones_like(readings), np.zeros_like(readings)
+    for _ in range(_OFFSET_ROUND_COUNT if np.isfinite(readings).any() else 0):
+        state = FitState(readings - offset, geometry, FitPrior())
+        residual = state.residual + offset
+        others = Regression(state.whitener, np.vstack([scale, state.flat_columns]))
+        basis = modulation.select_trend_basis(others, scale, residual)
+        regression = Regression(others, basis)
+        slow, fast = modulation.fit_process(regression, state.whitener, scale, residual)
+        trend = slow + regression.solve(residual - slow - fast) @ basis
+        offset = trend - trend[0] + fast
+        if not offset.any():
+            break
+    return offset
+
+
 def _estimate_offset(counts: Array, light: Array, geometry: ScanGeometry) -> Array:
     """Fit the drift and hum of the offset to the channels' extrapolation to no light."""
     is_complete = np.isfinite(light)
@@ -84,11 +106,7 @@ def _estimate_offset(counts: Array, light: Array, geometry: ScanGeometry) -> Arr
     if len(precision) >= _MIN_CHANNEL_COUNT and np.ptp(precision) and geometry.is_testable:
         weights = np.linalg.pinv(np.c_[precision, precision * light[is_complete]])[0] * precision
         if np.abs(weights).sum() < _MAX_TOTAL_WEIGHT:
-            prior = FitPrior(excluded_kinds=_TERM_KINDS)
-            unlit = ScanRepair(
-                weights @ counts[is_complete], geometry, prior, False, is_channel=True
-            )
-            return unlit.state.modulation.trend + unlit.state.modulation.flicker
+            return _fit_additive_modulation(weights @ counts[is_complete], geometry)
     return np.zeros(counts.shape[1])
 
 

@@ -60,9 +60,11 @@ _MIN_LARGE_COUNT = 8
 #: their median by at least this factor.
 _MIN_LARGE_RANGE = 2.5
 #: A value with this signal-to-noise ratio, in variance, shows structure. Each such value of a real
-#: image lowers its roughness by at least three times the second constant.
+#: image lowers its roughness by more than the second constant.
 _MIN_SIGNAL_RATIO = 3.0
-_MIN_STRUCTURE_GAIN = 0.15
+_MIN_STRUCTURE_GAIN = 0.25
+#: In a periodic texture, the median energy of the values is below this fraction of their mean.
+_MIN_MEDIAN_ENERGY = 0.15
 
 
 def _find_related_rows(
@@ -215,8 +217,11 @@ def _check_structure(measurements: Measurements, cache: OperatorCache) -> tuple[
         # Random signs keep the spectrum of a Fourier scan, and destroy its edges.
         count = int((variances > _MIN_SIGNAL_RATIO * images.relative_noise).sum())
         energy = detail[0, variances.argsort()].square()
+        strongest = variances.argsort(descending=True)[: 2 * _MIN_MEASUREMENT_COUNT]
+        relative_energy = detail[0, strongest].square() / variances[strongest]
         if (
             count < 2 * _MIN_MEASUREMENT_COUNT
+            or relative_energy.median() < _MIN_MEDIAN_ENERGY * relative_energy.mean()
             or 2 * energy[: len(energy) // 2].sum() > energy.sum() / 4
         ):
             return ()
@@ -233,7 +238,11 @@ def _check_structure(measurements: Measurements, cache: OperatorCache) -> tuple[
             images.mean.square() * cache.operator.pixel_count < detail.square().mean()
         )
     description = "wrong patterns or order, or no light; structure of the image over chance"
-    return (Diagnostic("wrong_order", description, False, score),) if is_suspect else ()
+    kinds = ["wrong_order"]
+    if not cache.step.system.is_nearly_diagonal:
+        # The noise estimate of a stack absorbs all that no image explains, so only this shows it.
+        kinds.append("inconsistent")
+    return tuple(Diagnostic(kind, description, False, score) for kind in kinds if is_suspect)
 
 
 def check_pattern_order(
@@ -247,7 +256,8 @@ def check_pattern_order(
         is_strict: Whether to report only a named order that would be accepted outright.
 
     Returns:
-        One suspected diagnostic of the kind ``"wrong_order"``, or none.
+        One suspected diagnostic of the kind ``"wrong_order"``, or none. A stack that gives no
+        image also has one of the kind ``"inconsistent"``.
     """
     basis = cache.operator
     if cache.operator.count < _MIN_MEASUREMENT_COUNT or cache.operator.is_permutation:

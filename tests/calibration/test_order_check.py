@@ -102,3 +102,11 @@ def test_fourier_rings_of_the_opposite_half_plane_are_suspected():
     displayed_patterns = em.FourierPatterns(32, frequencies[order], 3)
     counts = em.simulate(load_camera(), displayed_patterns, 1e4).counts
     assert not get_diagnostics(reconstruct_counts(counts, patterns))["wrong_order"].corrected
+
+
+def test_fourier_scans_of_photographs_and_gratings_are_not_suspected(photographs):
+    patterns = em.FourierPatterns(SIZE, 512, 3)
+    images = torch.cat([photographs[:6], build_textures()[-4:]])
+    values = patterns.measure(images)
+    measurements = Measurements.from_values(values, torch.full((len(images), 1), 0.1), patterns)
+    assert not any(check_each_image(measurements, patterns))

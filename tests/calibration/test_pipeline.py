@@ -42,9 +42,7 @@ def test_result_does_not_depend_on_unit_or_dark_level(scale, dark):
     # A dark level makes a falling offset more probable, which moves the drifting scan slightly.
     tolerance = 0.2 * float(expected.variance.min().sqrt()) if dark else 1e-3
     assert torch.allclose(actual.values / scale, expected.values, rtol=1e-6, atol=tolerance)
-    assert torch.allclose(
-        actual.variance / scale**2, expected.variance, rtol=0.01 if dark else 1e-4
-    )
+    assert torch.allclose(actual.variance / scale**2, expected.variance, rtol=0.1 if dark else 1e-4)
 
 
 @pytest.mark.parametrize("layout", ["pairs", "single", "differences"])

@@ -14,6 +14,15 @@ from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 
 #: Faults move the evidence of a layout too, by up to this much per reading.
 _MARGIN_PER_READING = 0.05
+#: A drift spreads the sums of the right layout by at most this factor more than those of the other.
+_MAX_SPREAD_RATIO = 4.0
+
+
+def _measure_spread_of_sums(readings: Array, geometry: ScanGeometry) -> float:
+    """Return the mean absolute deviation of the complete sums from their median."""
+    sums = geometry.to_groups(readings).sum(0).ravel()
+    deviations = np.abs(sums - compute_median(sums))
+    return float(np.nansum(deviations) / max(np.isfinite(deviations).sum(), 1))
 
 
 def _measure_strong_sums(readings: Array, geometry: ScanGeometry) -> float:
@@ -55,6 +64,11 @@ def check_layout(state: FitState) -> Diagnostic | None:
     is_cleaner = _measure_strong_sums(readings, other_geometry) < _measure_strong_sums(
         rows[1], geometry
     )
+    # Their changes ignore a step, which a point source in the corner gives between the blocks.
+    given_spread, other_spread = (
+        _measure_spread_of_sums(readings, item) for item in (geometry, other_geometry)
+    )
+    is_cleaner &= other_spread < _MAX_SPREAD_RATIO * given_spread
     names = repr(other)
     if gain < DECISIVE_LOG_EVIDENCE + _MARGIN_PER_READING * len(readings) or not is_cleaner:
         if not _holds_unpaired_readings(readings, geometry):

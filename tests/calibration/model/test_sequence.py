@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from faulty_scans import (
@@ -98,6 +100,8 @@ def test_inverted_polarity_is_undone(name):
 @pytest.mark.parametrize("name", ["single", "stack", "cube_single"])
 def test_complemented_masks_give_the_image(name):
     rig = get_rig(name)
+    # The complement of a scene below twice its mean is non-negative too, and so is ambiguous.
+    rig = replace(rig, scene=rig.scene**2 / rig.scene.amax((1, 2), keepdim=True))
     flux = rig.scene.sum((1, 2))[:, None]
     calibration = rig.calibrate_counts(rig.record_counts((flux - rig.light).clamp_min(0)))
     assert get_diagnostics(calibration).keys() == {"inverted_polarity"}
