@@ -7,6 +7,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import normalize
 
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry, get_geometry
@@ -14,6 +15,7 @@ from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 from spyrit_deepem.calibration.summary import summarize_counts
 from spyrit_deepem.calibration.variance_grid import VarianceGrid
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.fourier import FourierPatterns
 from spyrit_deepem.solvers.cache import OperatorCache, get_operator_cache
 from spyrit_deepem.utils.tensors import RealArray, to_real_tensor
 
@@ -22,6 +24,8 @@ __all__ = ["DECISIVE_LOG_EVIDENCE", "compute_log_evidence"]
 #: A coarse grid suffices, because all hypotheses have nearly the same spectrum.
 _EXPONENT_SCORES = (-2.0, -0.5, 1.5)
 _RATIO_STEP = 0.7
+#: The log evidence per value of a relative gain in the sparsity of the gradients.
+_EDGE_WEIGHT = 2.0
 #: The mean of the square root of the magnitude of a standard normal variable.
 _NORMAL_ROOT_MOMENT = 0.822
 #: Sums have a Student distribution with these degrees of freedom, so that spikes do not decide.
@@ -49,11 +53,19 @@ def compute_image_evidence(detail: Tensor, cache: OperatorCache, clip: bool = Fa
     """
     grid = cache.get_or_build(_build_exact_grid)
     energy = cache.step.decorrelate_residual(detail)[1].square()
-    return grid.compute_log_likelihood(grid.clip_energy(energy) if clip else energy)[0].amax(1)
+    evidence = grid.compute_log_likelihood(grid.clip_energy(energy) if clip else energy)[0].amax(1)
+    if isinstance(cache.operator, FourierPatterns):
+        # The prior relates no two frequencies, so only the edges of the image show their order.
+        variances = cache.step.system.get_diagonal(detail)
+        images = cache.operator.adjoint(detail * (variances / (variances + variances.median())))
+        gradients = torch.cat([images.diff(dim=axis).flatten(1) for axis in (1, 2)], 1)
+        sparsity = vector_norm(gradients, dim=1) / vector_norm(gradients, 1, dim=1)
+        evidence += _EDGE_WEIGHT * detail.shape[1] * sparsity.log().nan_to_num(0, 0, 0)
+    return evidence
 
 
 def _compute_sum_evidence(counts: Tensor, geometry: ScanGeometry) -> Tensor:
-    """Compute the ``(C, R·G - 1)`` log density of the sums of ``(C, T)`` counts, which may drift."""
+    """Compute the ``(C, R·G - 1)`` log density of each change of the sums in ``(C, T)`` counts."""
     sums = geometry.group_counts(counts).sum(3).flatten(1) / math.sqrt(geometry.group_size)
     changes = sums.diff().abs() / math.sqrt(2)
     std = (changes.sqrt().nanmean(1, keepdim=True) / _NORMAL_ROOT_MOMENT).square()

@@ -82,7 +82,7 @@ class ScanGeometry:
         self.has_level = self.has_sums or is_halved
         weights = patterns.demodulation if is_split else torch.tensor([[2.0 if is_halved else 1]])
         self.demodulation: Array = weights.double().numpy()
-        self.modulation: Array = np.linalg.pinv(self.demodulation).T
+        self.modulation: Array = np.linalg.pinv(self.demodulation).T.astype(float)
         self.group_size, self.values_per_group = self.demodulation.shape
         self.group_count = patterns.count // self.values_per_group
         self.reading_count = repeat_count * self.group_count * self.group_size
@@ -162,13 +162,15 @@ class ScanGeometry:
     @cached_property
     @run_untraced
     def is_testable(self) -> bool:
-        """Whether a fault can be told from the image. In a point scan, any readings are an image."""
+        """Whether a fault differs from an image. In a point scan, any readings are an image."""
         if self.group_count < MIN_GROUP_COUNT:
             return False
         if self.has_redundancy or self.is_diagonal or self.layout == "differences":
             return True
         pixel_variance = float(self.cache.step.prior.spectrum.mean())
-        variance_of_average = self.prior_variances.value.mean() / np.mean(self.flat_readings**2)
+        variance_of_average = self.prior_variances.value.mean() / float(
+            np.mean(self.flat_readings**2)
+        )
         return bool(variance_of_average < _MAX_MULTIPLEXED_VARIANCE * pixel_variance)
 
     @property
@@ -261,6 +263,10 @@ class ScanGeometry:
         readings = np.empty((*groups.shape[:-3], self.reading_count), groups.dtype)
         self.to_groups(readings)[...] = groups
         return readings
+
+    def find_groups_with(self, mask: Mask) -> Mask:
+        """Extend a ``(T,)`` mask to all readings of each group in which it selects any."""
+        return self.to_sequence(self.to_groups(mask).sum(0, keepdims=True) > 0)
 
     def modulate_values(self, values: Array) -> Array:
         """Convert ``(..., M)`` values to their part of the readings ``(..., T)``."""

@@ -41,7 +41,7 @@ __all__ = ["Calibration", "calibrate"]
 
 
 def _reduce_unequal_groups(readings: Readings, geometry: ScanGeometry) -> tuple[Readings, Tensor]:
-    """Return the differences of pairs whose sums depend on the image, and the mean of their light."""
+    """Return the differences of pairs with unequal sums, and the image mean of their light."""
     groups = geometry.group_counts(readings.counts)
     differences = demodulate_groups(groups, geometry).flatten(1)
     light = sum_phases(groups.detach()).flatten(1).nanmean(1, keepdim=True).nan_to_num()
@@ -74,7 +74,7 @@ def screen_readings(readings: Readings, cache: OperatorCache) -> tuple[Measureme
 
 
 def _convert_as_read(readings: Readings, geometry: ScanGeometry, is_spectral: bool) -> Measurements:
-    """Take the readings as they are. Where their sums are more than noise, the spectrum gives it."""
+    """Convert without corrections; where the sums are not ideal, the spectrum gives the noise."""
     summary = summarize_counts(readings.counts, geometry, readings.precision)
     arguments = (geometry, readings.detector, readings.precision, False, is_spectral)
     measurements = convert_summary(summary, *arguments)[0]

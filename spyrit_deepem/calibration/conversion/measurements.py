@@ -74,7 +74,7 @@ def merge_flux(
 def _refine_level(
     measurements: Measurements, mean: Tensor, geometry: ScanGeometry
 ) -> tuple[Measurements, Tensor]:
-    """Correct the level of single readings by the constant pattern, if the dark level is the default.
+    """Correct the level of single readings by the constant pattern, at the default dark level.
 
     The level is an average of the readings, so it contains some of the image's detail.
     """

@@ -3,7 +3,9 @@ r"""The inverse covariance of one scan's readings, with the image marginalised.
 With the noise covariance :math:`N`, the map :math:`U` from values to readings and the prior
 covariance :math:`S` of the values,
 
-.. math:: W = (N + U S U^\top)^{-1} = N^{-1} - N^{-1} U (S^{-1} + U^\top N^{-1} U)^{-1} U^\top N^{-1}
+.. math::
+
+    W = (N + U S U^\top)^{-1} = N^{-1} - N^{-1} U (S^{-1} + U^\top N^{-1} U)^{-1} U^\top N^{-1}
 
 :math:`N` is block-diagonal. So is :math:`S` for Walsh and Fourier patterns, and a stack has it in
 an eigenbasis. Redundant sums need no code of their own: they are the directions outside :math:`U`.
@@ -62,7 +64,7 @@ class Whitener:
         modulation = geometry.modulation
         self._weighted_modulation = np.einsum("pqrg,qk->pkrg", self._noise_blocks, modulation)
         information = np.einsum("pk,plrg->klg", modulation, self._weighted_modulation)
-        self._eigenvectors = None
+        self._eigenvectors: Array | None = None
         if signal_variance is None:
             precision = _FLAT_PRECISION * information.max() + TINY
         elif geometry.is_diagonal:
@@ -164,7 +166,7 @@ class Regression:
         return residual @ self._weighted_columns.T @ self._root @ self._root.T
 
     def compute_explained_energy(self, residual: Array) -> float:
-        """Compute the chi-squared statistic of the columns, with :attr:`rank` degrees of freedom."""
+        """Compute the columns' chi-squared statistic, with :attr:`rank` degrees of freedom."""
         return float(np.square(residual @ self._weighted_columns.T @ self._root).sum())
 
     def apply(self, residual: Array) -> Array:

@@ -30,8 +30,8 @@ _MIN_ISOLATION = 3
 _CONFIRMING_LOG_EVIDENCE = 0.5
 #: It rises by this multiple of the coefficient, because a large one rescales the whole image.
 _RESPONSE_PENALTY = 20
-#: A response with this coefficient that they do not refute either is reported as a suspicion.
-_MIN_SUSPECTED_CURVATURE = 0.15
+#: A response with a coefficient in this range that they do not refute is reported as a suspicion.
+_SUSPECTED_CURVATURES = (0.15, 0.35)
 #: A term is removed below this fraction of the threshold at which it is added.
 _HYSTERESIS = 0.7
 #: With less light, in standard deviations, the skewness of shot noise looks like a response.
@@ -105,7 +105,7 @@ def _update_coefficients(state: FitState, fits_modulation: bool) -> None:
 
 
 def _test_changes_of_sums(state: FitState, columns: Array) -> float:
-    """Compute the chi-squared statistic of columns in the changes of the sums, which ignore drift."""
+    """Compute the chi-squared statistic of columns in the changes of the sums, without drift."""
     geometry, modulation = state.geometry, state.modulation
     scale = modulation.compute_scale(state.baseline)
     rows = np.vstack(
@@ -138,7 +138,7 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
     residual = state.residual
     term.coefficients = regression.solve(residual).clip(*term.bounds)
     energy = regression.compute_explained_energy(residual) * term.coefficients.any()
-    score = energy / get_energy_threshold(max(regression.rank, 1))
+    score = float(energy) / get_energy_threshold(max(regression.rank, 1))
     is_dc = state.geometry.is_dc_reading
     is_dc_outlier = (
         is_dc & state.is_present & ~state.is_ordinary
@@ -154,10 +154,10 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
             term.coefficients[0], score = estimate, 1.0
         elif term.is_removed_last:
             state.has_ambiguous_flux = (
-                _MIN_SUSPECTED_CURVATURE < estimate < term.bounds[1]
+                _SUSPECTED_CURVATURES[0] < estimate < _SUSPECTED_CURVATURES[1]
                 and gain > -2 * _CONFIRMING_LOG_EVIDENCE
             )
-    return float(score)
+    return score
 
 
 def _add_term(state: FitState, excluded_kinds: set[str], depends_on_image: bool) -> bool:
@@ -196,7 +196,12 @@ def _remove_term(state: FitState, excluded_kinds: set[str]) -> bool:
         others = Regression(state.whitener, np.vstack([state.stack_columns(term), trend]))
         regression = Regression(others, columns)
         energy = regression.compute_explained_energy(state.residual + term.coefficients @ columns)
-        if energy < _HYSTERESIS * get_energy_threshold(max(regression.rank, 1)):
+        is_significant = energy > _HYSTERESIS * get_energy_threshold(max(regression.rank, 1))
+        if term.is_removed_last:
+            # A response must explain more than the one sum of the constant pattern.
+            change = term.coefficients @ columns * ~state.geometry.is_dc_reading
+            is_significant &= others.apply(change) @ (state.residual + change / 2) > 0
+        if not is_significant:
             state.terms.remove(term)
             excluded_kinds.add(term.kind)
             state.update_baseline()
@@ -211,8 +216,12 @@ def _find_refuted_kinds(state: FitState) -> set[str]:
     changes = state.list_doubtful_changes()
     if not changes:
         return set()
-    evidence = state.compute_sum_evidence(np.array([*changes.values(), sum(changes.values())]))
-    *is_refuted, is_total_refuted = evidence < -DECISIVE_LOG_EVIDENCE / 2
+    total = sum(changes.values())
+    trend = state.modulation.trend * state.modulation.compute_scale(state.baseline)
+    evidence = state.compute_sum_evidence(np.array([*changes.values(), total, total + trend]))
+    *is_refuted, is_total_refuted = evidence[:-1] < -DECISIVE_LOG_EVIDENCE / 2
+    # A trend that the recorded sums do not have only hides the damage.
+    is_total_refuted |= trend.any() and evidence[-1] < DECISIVE_LOG_EVIDENCE / 2
     refuted_kinds = {kind for kind, flag in zip(changes, is_refuted, strict=True) if flag}
     # Two terms can share the removal of one feature.
     return refuted_kinds or set(changes if is_total_refuted else ())
@@ -230,7 +239,7 @@ def _has_stable_noise(noise: ReadingNoise, previous: ReadingNoise) -> bool:
 
 
 def _is_constant_pattern_isolated(state: FitState) -> bool:
-    """Check whether the constant pattern's sum is an outlier, and those of its neighbours are not."""
+    """Check whether the constant pattern's sum is an outlier among its neighbours' too."""
     geometry = state.geometry
     if not geometry.has_sums or not state.noise.is_outlier[geometry.is_dc_reading].any():
         return False

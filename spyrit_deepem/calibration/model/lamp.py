@@ -82,7 +82,7 @@ def compute_lamp_log_odds(state: FitState, recorded: Array) -> float:
     is_step_upwards = 2 * np.diff(light).max() > np.ptp(light)
     log_odds = -_LAMP_LOG_ODDS if is_step_upwards else _LAMP_LOG_ODDS
     # An offset seldom falls by more than the dark level, of which it is a part.
-    if modulation.trend.min() < -abs(baseline.dark) - _NEGLIGIBLE_CHANGE * abs(baseline.level):
+    if modulation.trend.min() < -np.abs(baseline.dark) - _NEGLIGIBLE_CHANGE * abs(baseline.level):
         log_odds += _MAX_CLUE_LOG_ODDS
     if state.geometry.layout == "blocks":
         # The readings of a group have different gains there, which the values do not separate.

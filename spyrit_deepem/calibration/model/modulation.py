@@ -82,7 +82,7 @@ class Modulation:
         return (1 + self.lamp_probability * (shape - 1)) / self.compute_gain(baseline.level)
 
     def remove(self, readings: Array, baseline: Baseline, fitted_level: Array) -> Array:
-        """Return ``(..., T)`` readings at the first light level; it was fitted at ``fitted_level``."""
+        """Remove from ``(..., T)`` readings the change that was fitted at ``fitted_level``."""
         if not (self.trend.any() or self.flicker.any()):
             return readings
         offset = (1 - self.lamp_probability) * self.trend + (not self._is_light) * self.flicker
@@ -112,7 +112,7 @@ class Modulation:
         return (np.arange(len(weighted)) >= index * stride).astype(float)
 
     def select_trend_basis(self, others: Regression, scale: Array, residual: Array) -> Array:
-        """Select the ``(n, T)`` shapes whose product with ``scale`` is significant in ``residual``."""
+        """Select the ``(n, T)`` shapes that, times ``scale``, are significant in ``residual``."""
         steps = np.empty((0, len(residual)))
         regression = Regression(others, scale * self.smooth_basis)
         step_threshold = get_energy_threshold(1, len(residual))
@@ -178,13 +178,13 @@ class Modulation:
             remainder = np.where(level > 1, np.minimum(energy / level, 1), energy)
             mean = uniform_filter1d(remainder, width, mode="mirror")
             excess = np.where(mean * degrees_of_freedom > threshold, mean, 1)
-            level = np.maximum(level, maximum_filter1d(excess, 5))
+            level = np.maximum(level, maximum_filter1d(excess, 3))
         return (level - 1) * noise / np.mean(taper**2)
 
     def fit_process(
         self, others: Regression, whitener: Whitener, scale: Array, residual: Array
     ) -> tuple[Array, Array]:
-        """Fit the process ``g`` in ``residual = scale · g + ...``; return its slow and fast part."""
+        """Fit ``g`` in ``residual = scale · g + ...``, as a slow and a fast part."""
         count = len(residual)
         response = self._compute_response(whitener, scale)
         previous = irfft(self._process_spectrum, self._length)[:count]

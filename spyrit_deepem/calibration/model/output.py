@@ -57,7 +57,7 @@ def summarize_fit(state: FitState, corrected: Array) -> Summary:
         sample_count *= 1 if geometry.has_sums else 1 - 1 / geometry.repeat_count
         scatter = np.square(residual).sum(1, keepdims=True) / sample_count
     dark = np.full_like(level, np.nan)
-    dark_times = geometry.dark_times[noise.variance[geometry.dark_times] < 2 * noise.scatter]
+    dark_times = state.usable_dark_times
     if len(dark_times):
         dark = corrected[:, dark_times].mean(1, keepdims=True)
     elif geometry.dark_phase is not None and relative_variance[geometry.dc_index] < np.inf:

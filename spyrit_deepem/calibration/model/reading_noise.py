@@ -229,7 +229,7 @@ class NoiseFit:
         skewness = min(math.sqrt(scatter / size) / (abs(compute_median(self._light)) + TINY), 2)
         threshold = (std_count + geometry.has_level * skewness * std_count**2 / 6) ** 2
         is_dark = self._is_dark & (scores**2 > threshold) & ~geometry.is_dc_reading
-        is_blocked = geometry.to_sequence(geometry.to_groups(is_dark).all(0, keepdims=True))
+        is_blocked = ~geometry.find_groups_with(~is_dark)
         is_blocked = (is_blocked & geometry.has_sums) | binary_opening(is_dark, np.ones(3))
         is_blocked &= geometry.layout != "differences"
         # The beam is blocked for a part of the groups at each end.
@@ -238,9 +238,9 @@ class NoiseFit:
             & (scores**2 > threshold)
             & (geometry.layout == "pairs")
         )
-        is_low &= geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
+        is_low &= ~geometry.find_groups_with(is_blocked)
         is_blocked |= binary_dilation(is_blocked, iterations=size) & is_low
-        is_open = geometry.to_sequence(~geometry.to_groups(is_blocked).any(0, keepdims=True))
+        is_open = ~geometry.find_groups_with(is_blocked)
         energy = _compute_local_energy(scores * is_open, geometry)
         if geometry.repeat_count > 2 and not geometry.has_sums:
             # A pass that agrees with the median one is not the corrupt one.

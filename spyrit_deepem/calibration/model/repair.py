@@ -33,6 +33,8 @@ from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE, Summary, su
 _MAX_FIT_COUNT = 6
 #: More corrupt readings than this may be values that a shift has misplaced.
 _MAX_ISOLATED_COUNT = 8
+#: The gain in the log density of the gradients that confirms a shift of Fourier patterns.
+_MIN_FOURIER_GAIN = 200.0
 
 
 class ScanRepair:
@@ -139,7 +141,9 @@ class ScanRepair:
         is_corrupt = state.noise.is_outlier | state.noise.is_burst
         # A constant pattern that has moved looks corrupt, and is the best evidence.
         is_corrupt[: 3 * geometry.group_size] = False
-        trials = [(state.is_present & ~is_corrupt, DECISIVE_LOG_EVIDENCE)]
+        # The evidence of a Fourier scan rests on its edges, so they are no independent test.
+        min_gain = _MIN_FOURIER_GAIN if geometry.values_per_group > 1 else DECISIVE_LOG_EVIDENCE
+        trials = [(state.is_present & ~is_corrupt, min_gain)]
         if is_corrupt.sum() > _MAX_ISOLATED_COUNT and not (
             geometry.has_redundancy or geometry.is_random
         ):
@@ -232,7 +236,7 @@ def repair_scan(
     is_nonnegative: bool,
     is_channel: bool = False,
 ) -> ScanRepair | None:
-    """Repair a scan. Return None if it has no complete group to start from, or is ideal after all."""
+    """Repair a scan; return None if it has no complete group, or is ideal after all."""
     is_present = np.isfinite(readings * prior.relative_variance)
     if not (geometry.to_groups(is_present).all(0).any() and geometry.prior_variances.value.any()):
         return None

@@ -110,7 +110,7 @@ def compute_sequence_evidence(candidates: Array, geometry: ScanGeometry) -> Arra
 
 
 def _locate_constant_pattern(readings: Array, geometry: ScanGeometry) -> int:
-    """Return the group that holds the constant pattern, if that should be the first, but has moved."""
+    """Return the group to which the constant pattern has moved from the first, or else 0."""
     groups = geometry.to_groups(np.nan_to_num(readings - compute_median(readings)))
     magnitudes = np.abs(groups[:, 0, :_MIN_SHIFTED_GROUP_COUNT]).sum(0)
     # No value exceeds that of the constant pattern.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from spyrit_deepem.calibration.geometry import Array, Mask, ScanGeometry
 from spyrit_deepem.calibration.model.covariance import TINY, Regression, Whitener
@@ -121,6 +122,14 @@ class FitState:
         return variance < 2 * self.noise.scatter * self.relative_variance
 
     @property
+    def usable_dark_times(self) -> NDArray[np.int64]:
+        """The indices of the readings without light that are not corrupt."""
+        times = self.geometry.dark_times
+        return times[
+            self.noise.variance[times] < 2 * self.noise.scatter * self.relative_variance[times]
+        ]
+
+    @property
     def has_real_sums(self) -> bool:
         """Whether the sums depend on the pattern, so that they do not measure the flux."""
         return self.prior.has_real_sums or any(not term.kind for term in self.terms)
@@ -195,7 +204,7 @@ class FitState:
             noise.variance[is_dc] = noise.scatter * relative_variance[is_dc]
             noise.is_outlier[is_dc] = False
             noise.common_variance[:, geometry.dc_group] = self.has_real_sums * baseline.level**2
-        is_near_default = abs(baseline.dark - self.prior.dark) < _DARK_TOLERANCE * abs(
+        is_near_default = np.abs(baseline.dark - self.prior.dark) < _DARK_TOLERANCE * np.abs(
             baseline.level
         )
         if self.has_uncertain_level and geometry.has_free_flux and is_near_default:
@@ -227,10 +236,8 @@ class FitState:
         mean = float(self._flat_coefficients[0])
         if geometry.has_free_flux:
             level = dark + mean * geometry.level_exposure
-            mean += values[geometry.dc_index] / geometry.patterns.pixel_count
-            dark_readings = self.corrected[
-                geometry.dark_times[self.is_ordinary[geometry.dark_times]]
-            ]
+            mean += values[geometry.dc_index].item() / geometry.patterns.pixel_count
+            dark_readings = self.corrected[self.usable_dark_times]
             if len(dark_readings):
                 mean = (level - dark_readings.mean()) / geometry.level_exposure
             dark = level - mean * geometry.level_exposure if geometry.has_level else dark
