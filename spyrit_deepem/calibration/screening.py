@@ -102,6 +102,12 @@ def _score_redundancy(summary: Summary, geometry: ScanGeometry, detail: Tensor |
     return (torch.cat(energies, 1) / scatter).masked_fill(find_exact_rows(summary, geometry), 0)
 
 
+def has_ideal_sums(summary: Summary, geometry: ScanGeometry) -> bool:
+    """Check whether the sums of one scan are constant, up to white noise."""
+    detail = remove_flat_values(summary.values, summary.relative_variance < torch.inf, geometry)[0]
+    return geometry.has_sums and not (_score_redundancy(summary, geometry, detail) > 1).any()
+
+
 def _score_ties(values: Tensor) -> Tensor:
     """Score a run of equal values, which padding leaves, and equal maxima, which a ceiling does."""
     is_equal = values[:, 1:] == values[:, :-1]

@@ -104,6 +104,7 @@ def summarize_counts(counts: Tensor, geometry: ScanGeometry, dtype: torch.dtype)
         values = (values - 2 * level).where(relative_variance < torch.inf, 0)
     if geometry.dark_phase is not None:
         dark_readings = geometry.group_counts(counts.detach())[:, :, geometry.dc_group]
+        dark_readings = dark_readings.where(dark_readings.isfinite(), torch.nan)
         dark = average(dark_readings[..., geometry.dark_phase], 1, keepdim=True)
     residual = residual.to(dtype).mul_(math.sqrt(factor))
     scatter = average(residual.square(), 1, keepdim=True)

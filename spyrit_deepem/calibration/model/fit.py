@@ -50,8 +50,11 @@ def _fit_modulation(state: FitState, others: Regression) -> Array:
     regression = Regression(others, scale * basis)
     residual += scale * modulation.flicker
     slow = fast = np.zeros_like(residual)
-    if "flicker" not in state.prior.excluded_kinds:
-        slow, fast = modulation.fit_process(regression, state.whitener, scale, residual)
+    has_flicker = "flicker" not in state.prior.excluded_kinds
+    if has_flicker or fits_trend:
+        slow, fast = modulation.fit_process(
+            regression, state.whitener, scale, residual, has_flicker
+        )
     trend = fits_trend * slow + regression.solve(residual - scale * (slow + fast)) @ basis
     residual -= scale * (trend + fast)
     if state.geometry.layout != "differences":
@@ -69,7 +72,8 @@ def _choose_lag_form(state: FitState, lag: Lag) -> None:
     energies = []
     for lag.is_recursive in (False, True):
         residual = state.residual + state.correct(state.readings, state.baseline) - state.corrected
-        energies.append(residual @ regression.apply(residual))
+        log_jacobian = -len(residual) * math.log(1 - lag.get_size(state.baseline))
+        energies.append(residual @ regression.apply(residual) / 2 - log_jacobian)
     lag.is_recursive = bool(energies[1] < energies[0])
 
 

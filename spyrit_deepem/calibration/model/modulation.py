@@ -182,7 +182,12 @@ class Modulation:
         return (level - 1) * noise / np.mean(taper**2)
 
     def fit_process(
-        self, others: Regression, whitener: Whitener, scale: Array, residual: Array
+        self,
+        others: Regression,
+        whitener: Whitener,
+        scale: Array,
+        residual: Array,
+        has_flicker: bool,
     ) -> tuple[Array, Array]:
         """Fit ``g`` in ``residual = scale · g + ...``, as a slow and a fast part."""
         count = len(residual)
@@ -190,7 +195,10 @@ class Modulation:
         previous = irfft(self._process_spectrum, self._length)[:count]
         score = scale * others.apply(residual - scale * previous)
         spectrum = self._estimate_spectrum(score, response, scale**2 * whitener.diagonal)
-        bins = np.flatnonzero(spectrum)
+        is_quiet = spectrum == 0
+        is_quiet[: _MAX_DRIFT_CYCLES * self._length // count] = False
+        is_slow = is_quiet.cumsum() == 0
+        bins = np.flatnonzero(spectrum * (is_slow | has_flicker))
         ratio = spectrum[bins] * response[bins]
         # The coefficients of the active bins, scaled so that the system is nearly the identity.
         root = np.sqrt(spectrum[bins] / (1 + ratio))
@@ -221,8 +229,5 @@ class Modulation:
         self.fitted_fraction = min(
             float((ratio / (1 + ratio)) @ response[bins] / response.sum()), _MAX_FITTED_FRACTION
         )
-        is_quiet = spectrum == 0
-        is_quiet[: _MAX_DRIFT_CYCLES * self._length // count] = False
-        is_slow = is_quiet.cumsum() == 0
         slow, fast = irfft(self._process_spectrum * [is_slow, ~is_slow], self._length)[:, :count]
         return slow, fast

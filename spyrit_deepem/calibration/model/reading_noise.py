@@ -239,7 +239,8 @@ class NoiseFit:
             & (geometry.layout == "pairs")
         )
         is_low &= ~geometry.find_groups_with(is_blocked)
-        is_blocked |= binary_dilation(is_blocked, iterations=size) & is_low
+        is_gap = is_blocked | np.isinf(self._relative_variance)
+        is_blocked |= binary_dilation(is_gap, iterations=size) & is_low
         is_open = ~geometry.find_groups_with(is_blocked)
         energy = _compute_local_energy(scores * is_open, geometry)
         if geometry.repeat_count > 2 and not geometry.has_sums:

@@ -24,8 +24,10 @@ from spyrit_deepem.calibration.model.sequence import (
     swap_pairs,
 )
 from spyrit_deepem.calibration.model.state import FitPrior
+from spyrit_deepem.calibration.model.terms import TERMS
 from spyrit_deepem.calibration.model.unusable import find_unusable_readings
 from spyrit_deepem.calibration.plausibility import MAX_NEGATIVITY, LinearImages, compute_roughness
+from spyrit_deepem.calibration.screening import has_ideal_sums
 from spyrit_deepem.calibration.significance import DECISIVE_LOG_EVIDENCE
 from spyrit_deepem.calibration.summary import MAX_ORDINARY_VARIANCE, Summary, summarize_counts
 
@@ -35,6 +37,7 @@ _MAX_FIT_COUNT = 6
 _MAX_ISOLATED_COUNT = 8
 #: The gain in the log density of the gradients that confirms a shift of Fourier patterns.
 _MIN_FOURIER_GAIN = 200.0
+_SUM_KINDS = frozenset({"trend", *(term.kind for term in TERMS if not term.rests_on_image)})
 
 
 class ScanRepair:
@@ -99,7 +102,12 @@ class ScanRepair:
             self.diagnostics += self._check_consistency()
 
     def _fit_sequence(self, prior: FitPrior) -> None:
-        self.state = fit_terms(self.sequence.apply(self._readings), self._geometry, prior)
+        geometry, readings = self._geometry, self.sequence.apply(self._readings)
+        summary = summarize_counts(torch.from_numpy(readings)[None], geometry, torch.float64)
+        if geometry.is_testable and has_ideal_sums(summary, geometry):
+            # These would show in the sums, so they could only make up for another wrong term.
+            prior = replace(prior, excluded_kinds=prior.excluded_kinds | _SUM_KINDS)
+        self.state = fit_terms(readings, geometry, prior)
         self.summary = summarize_fit(self.state, self.state.corrected[None])
         vars(self).pop("_images", None)
 

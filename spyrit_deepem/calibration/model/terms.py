@@ -10,10 +10,8 @@ from typing_extensions import override
 from spyrit_deepem.calibration.geometry import Array, ScanGeometry
 from spyrit_deepem.calibration.model.covariance import TINY
 
-#: A lag of this fraction leaves nothing to invert.
-_MAX_FRACTION = 0.49
-#: One that decays exponentially can be inverted up to 1, with more and more noise.
-_MAX_RECURSIVE_FRACTION = 0.8
+#: A detector that retains half of the previous light leaves nothing to invert.
+_MAX_FRACTION = 0.45
 
 
 @dataclass
@@ -105,7 +103,7 @@ class Lag(Term):
     def __init__(self, geometry: ScanGeometry, baseline: Baseline) -> None:
         super().__init__(geometry, baseline)
         self.rests_on_image = not geometry.has_sums
-        self.bounds = (-_MAX_FRACTION * geometry.has_sums, _MAX_RECURSIVE_FRACTION)
+        self.bounds = (-_MAX_FRACTION * geometry.has_sums, _MAX_FRACTION)
         #: Whether it retains the previous reading instead, which decays exponentially.
         self.is_recursive = False
 
@@ -126,11 +124,17 @@ class Lag(Term):
 
     @override
     def remove(self, readings: Array, baseline: Baseline) -> Array:
-        fraction = self.coefficients[0]
+        fraction = self.get_size(baseline)
         first = readings[..., :1]
-        if self.is_recursive or fraction > _MAX_FRACTION:
+        if self.is_recursive:
             return first + lfilter([1, -fraction], [1 - fraction], readings - first)
         return first + lfilter([1], [1 - fraction, fraction], readings - first)
+
+    @override
+    def get_size(self, baseline: Baseline) -> float:
+        # With this fraction, both forms attenuate alternating readings equally.
+        fraction = float(self.coefficients[0])
+        return fraction / (1 - fraction) if self.is_recursive else fraction
 
 
 class Curvature(Term):
