@@ -191,8 +191,9 @@ def _reconstruct_input(
         result = watch_scan(input_path, output_path, options, reconstruct_scan)
     else:
         result = reconstruct_scan(read_scan(input_path, options), options.uncertainty)
-    if regions is not None:
-        result.measure_regions(regions).save(table_path, overwrite=options.overwrite)
+    means = None if regions is None else result.measure_regions(regions)
+    if means is not None:
+        means.save(table_path, overwrite=options.overwrite)
     result.save(output_path, overwrite=options.overwrite or options.watch)
     for path in stale_paths:
         path.unlink(missing_ok=True)
@@ -204,6 +205,9 @@ def _reconstruct_input(
     if result.rank > 0:
         descriptions.append(f"spectral rank {result.rank}")
     report_result(f"wrote {written_files}: {', '.join(descriptions)}")
+    if means is not None and means.mean.size == len(means.labels):
+        for line in str(means).splitlines():
+            report_result(f"  {line}")
     for diagnostic in result.diagnostics:
         report_result(f"  {diagnostic}")
     return any(diagnostic.kind == "inconsistent" for diagnostic in result.diagnostics)

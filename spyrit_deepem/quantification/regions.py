@@ -45,9 +45,22 @@ def build_region_weights(regions: RealArray, shape: tuple[int, ...]) -> tuple[Te
     return labels.long(), (weights.flatten(1) / totals).view_as(weights)
 
 
+def _format_means(mean: NDArray[np.float64], std: NDArray[np.float64]) -> str:
+    """Format one mean and its standard error, or the ranges of several without their NaNs."""
+    if len(mean) == 1:
+        return f"{mean[0]:.6g} ± {std[0]:.3g}"
+    return (
+        f"mean {np.fmin.reduce(mean):.6g} to {np.fmax.reduce(mean):.6g}, standard error "
+        f"{np.fmin.reduce(std):.3g} to {np.fmax.reduce(std):.3g}, in {len(mean)} images"
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class RegionMeans:
     """The means of R regions in each image of a result, with their errors.
+
+    ``print`` gives one line per region: its mean and standard error, or their ranges over several
+    images.
 
     Attributes:
         mean: ``(..., R)``, in the unit of the images.
@@ -74,6 +87,13 @@ class RegionMeans:
     def std(self) -> NDArray[np.float64]:
         """The ``(..., R)`` standard errors of the means."""
         return np.sqrt(self.covariance.diagonal(axis1=-2, axis2=-1))
+
+    def __str__(self) -> str:
+        means, stds = (values.reshape(-1, len(self.labels)).T for values in (self.mean, self.std))
+        return "\n".join(
+            f"region {label}: {_format_means(mean, std)}"
+            for label, mean, std in zip(self.labels, means, stds, strict=True)
+        )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write a CSV table with one row per image and region: the coordinates, mean and std.

@@ -85,3 +85,14 @@ def test_plan_prints_the_best_count_and_writes_the_plot(capsys):
     assert f"best: --count {expected_count}\n" in capsys.readouterr().out
     assert Image.open("plan.png").format == "PNG"
     assert run_command("plan scan.npz -o scan.npz --overwrite") == 1
+
+
+def test_means_are_printed_for_a_single_image_only(capsys):
+    np.save("labels.npy", LABELS)
+    assert run_command(f"{COMMAND} --regions labels.npy") == 0
+    assert "  region" not in capsys.readouterr().out
+    em.save_scan(em.simulate(LABELS / 5, em.HadamardPatterns(16), 100), "image.npz")
+    assert run_command("reconstruct image.npz --model linear --regions labels.npy") == 0
+    means = em.reconstruct(em.read("image.npz"), "linear").measure_regions(LABELS)
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.strip() for line in lines[1:4]] == str(means).splitlines()

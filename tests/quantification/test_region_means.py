@@ -178,3 +178,13 @@ def test_report_draws_the_spectra_and_nothing_calibrates_twice(monkeypatch):
     assert band.max() == pytest.approx((means.mean + means.std)[:, 1].max())
     assert len(calls) == 1
     pyplot.close("all")
+
+
+def test_printed_means_keep_their_digits_at_any_magnitude():
+    mean, std = np.array([7.395e-4, 123456.0]), np.array([4e-7, 250])
+    means = em.RegionMeans(mean, np.diag(std**2), np.array([1, 5]), np.ones((2, 1, 1)), {})
+    assert str(means) == "region 1: 0.0007395 ± 4e-07\nregion 5: 123456 ± 250"
+    scales = np.array([[2], [np.nan], [1]])
+    cube = replace(means, mean=scales * mean, covariance=scales[..., None] ** 2 * means.covariance)
+    expected = "region 5: mean 123456 to 246912, standard error 250 to 500, in 3 images"
+    assert str(cube).splitlines()[1] == expected
