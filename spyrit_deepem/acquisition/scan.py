@@ -126,6 +126,8 @@ class Acquisition:
         wavelength_unit: ``"nm"``, or ``"channel"`` for a file without wavelengths.
         upside_down: Whether previews rotate the image by 180°, as the instrument's lab does.
         source: The file that the scan was read from.
+        trace_clock: For a scan that was read from a trace, the fitted samples per pattern and the
+            sample at which the scan starts; else None.
         is_video: The value of ``frames``.
         is_rgb: The value of ``rgb``.
 
@@ -171,6 +173,7 @@ class Acquisition:
             self.wavelength_unit = "channel"
         self.upside_down = False
         self.source = ""
+        self.trace_clock: tuple[float, float] | None = None
         if detector is not None:
             # Raises if the fields do not match the batch.
             detector.broadcast_to_rows(self.batch_shape, torch.empty(0))

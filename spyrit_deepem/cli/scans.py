@@ -161,7 +161,7 @@ def generate_patterns(options: argparse.Namespace) -> "PatternSequence":
 
 
 def describe_scan(scan: "Acquisition") -> str:
-    """Summarise how a scan was interpreted: M, the layout, the repeats and the axes."""
+    """Summarise how a scan was interpreted: M, the layout, the repeats, the axes and the clock."""
     from spyrit_deepem.operators.fourier import FourierPatterns
 
     patterns = scan.patterns
@@ -177,4 +177,7 @@ def describe_scan(scan: "Acquisition") -> str:
         descriptions.append("RGB")
     elif scan.wavelengths is not None:
         descriptions.append(f"{len(scan.wavelengths)} channels")
+    if scan.trace_clock is not None:
+        period, start = scan.trace_clock
+        descriptions.append(f"{period:.6g} samples per pattern from sample {start:.0f}")
     return ", ".join(descriptions)

@@ -40,6 +40,7 @@ class Arrangement:
         convention_count: How many conventions it follows: the documented orientation, complete
             pairs, and complete passes.
         warning: What is incomplete at the end of the file.
+        trace_clock: As in :class:`Acquisition`.
     """
 
     description: str
@@ -50,6 +51,7 @@ class Arrangement:
     is_grouped: bool = False
     convention_count: int = 0
     warning: str = ""
+    trace_clock: tuple[float, float] | None = None
 
 
 def is_counter(values: Array) -> bool:

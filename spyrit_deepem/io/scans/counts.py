@@ -84,22 +84,23 @@ def _mask_saturated(values: Array, saturation: float | None) -> Array:
 
 def _combine_samples(
     values: Array, table: Table, sequence: PatternSequence, options: ReadOptions
-) -> Array:
-    """Integrate a trace, and divide by the monitor; either gives one reading per row."""
+) -> tuple[Array, tuple[float, float] | None]:
+    """Integrate a trace and divide by the monitor; return one reading per row, and any clock."""
     if options.has_row_labels and options.samples_per_pattern is not None:
         raise ValueError("samples_per_pattern cannot be combined with columns that label the rows")
     values = _mask_saturated(values, options.saturation)
     if options.monitor_column is not None:
         column = table.find_column(options.monitor_column, "monitor_column")
         values = np.hstack([values, table.parse_columns([column])])
+    trace_clock = None
     if options.samples_per_pattern is not None:
-        values = integrate_trace(values, options.samples_per_pattern, sequence)
+        values, trace_clock = integrate_trace(values, options.samples_per_pattern, sequence)
     if options.monitor_column is None:
-        return values
+        return values, trace_clock
     monitor = values[:, -1:]
     # An inverting amplifier gives a negative monitor. A zero is a missing reading.
     relative_power = monitor / np.nanmedian(monitor)
-    return values[:, :-1] / np.where(relative_power > 0, relative_power, np.nan)
+    return values[:, :-1] / np.where(relative_power > 0, relative_power, np.nan), trace_clock
 
 
 def _list_row_selections(table: Table) -> dict[str, Array | slice]:
@@ -126,8 +127,9 @@ def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions
         check_last_title(table.last_title, values[:, 0], sequence)
     is_named = options.columns is None and bool(arrange_by_names(values, names, sequence))
     kept = slice(None) if is_named or options.columns else find_reading_columns(values)
+    trace_clock = None
     if options.has_time_rows:
-        values = _combine_samples(values[:, kept], table, sequence, options)
+        values, trace_clock = _combine_samples(values[:, kept], table, sequence, options)
     selections = {"": slice(None)} if options.samples_per_pattern else _list_row_selections(table)
     arrangements = []
     for remark, rows in selections.items():
@@ -144,7 +146,7 @@ def _arrange_table(table: Table, sequence: PatternSequence, options: ReadOptions
     arrangement = choose_arrangement(arrangements, options, values.squeeze().shape)
     if len(indices[kept]) > 1 and not (is_named or options.columns or options.has_leading_axes):
         check_columns(table, indices[kept], arrangement)
-    return arrangement
+    return replace(arrangement, trace_clock=trace_clock)
 
 
 def _arrange_array(array: Array, sequence: PatternSequence, options: ReadOptions) -> Arrangement:
@@ -238,6 +240,7 @@ def create_scan_from_counts(
         frames=options.frames,
         rgb=is_rgb,
     )
+    scan.trace_clock = arrangement.trace_clock
     if is_numbered:
         scan.wavelength_unit = "channel"
     return scan

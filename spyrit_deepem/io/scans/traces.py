@@ -51,12 +51,17 @@ class _WindowFit(NamedTuple):
     start: int
 
 
+def _locate_first_window(clock: Clock) -> float:
+    """Return the start, in samples, of the first window whose centre is in the trace."""
+    start = (clock.start + clock.period / 2) % clock.period - clock.period / 2
+    # A whole period requires no interpolation.
+    return round(start) if int(clock.period) == clock.period else start
+
+
 def _cut_windows(samples: Array, clock: Clock, first: int, stop: int) -> Array:
     """Interpolate ``(windows, samples, C)``, for the windows whose centre is in the trace."""
     length = int(clock.period)
-    start = (clock.start + clock.period / 2) % clock.period - clock.period / 2
-    # A whole period requires no interpolation.
-    start = round(start) if length == clock.period else start
+    start = _locate_first_window(clock)
     stop = min(stop, math.ceil((len(samples) - start) / clock.period - 0.5))
     offsets = (np.arange(length) + 0.5) * clock.period / length - 0.5
     positions = start + clock.period * np.arange(first, stop)[:, None] + offsets
@@ -204,7 +209,9 @@ def _choose_period(samples: Array, sequence: PatternSequence) -> tuple[bool, flo
     return max(results)
 
 
-def integrate_trace(samples: Array, period: float | str, sequence: PatternSequence) -> Array:
+def integrate_trace(
+    samples: Array, period: float | str, sequence: PatternSequence
+) -> tuple[Array, tuple[float, float] | None]:
     """Convert a trace to one reading per displayed pattern.
 
     Args:
@@ -214,13 +221,14 @@ def integrate_trace(samples: Array, period: float | str, sequence: PatternSequen
         sequence: The displayed patterns.
 
     Returns:
-        The readings ``(T, C)``, without the idle time before and after the scan.
+        The readings ``(T, C)``, without the idle time before and after the scan, and the fitted
+        samples per pattern with the first sample of the scan; None for a ``period`` of 1.
 
     Raises:
         ValueError: If ``period`` is invalid, or is ``"auto"`` for a trace without a clock.
     """
     if period == 1:
-        return samples
+        return samples, None
     if len(samples) < samples.shape[1] and period != samples.shape[1]:
         samples = samples.T
     samples = samples.reshape(-1, 1) if period == samples.shape[1] else samples
@@ -236,15 +244,18 @@ def integrate_trace(samples: Array, period: float | str, sequence: PatternSequen
             "samples_per_pattern (--samples-per-pattern) must be 'auto', 1, or from 2 to the "
             f"{len(samples)} samples of the trace; got {period!r}"
         )
-    samples, period = _decimate_trace(samples, period)
+    samples, short_period = _decimate_trace(samples, period)
     # A trace that shows no clock is assumed to be triggered.
-    clocks = fit_clocks(samples[:, 0], period) or [Clock(0, period, is_pulsed=False)]
+    clocks = fit_clocks(samples[:, 0], short_period) or [Clock(0, short_period, is_pulsed=False)]
     fits = [_fit_windows(samples, clock, sequence) for clock in clocks]
     _, clock, weights, start = max(fits, key=lambda fit: fit.score)
     step = max(1, CHUNK_LENGTH // (len(weights) * samples.shape[1]))
     firsts = range(start, math.ceil(len(samples) / clock.period) + 1, step)
     readings = np.vstack([weights @ _cut_windows(samples, clock, i, i + step) for i in firsts])
-    return readings[: _find_stop(readings[:, 0], sequence)]
+    factor = period / short_period
+    first_sample = max(0, _locate_first_window(clock) + start * clock.period)
+    trace_clock = (float(factor * clock.period), float(factor * first_sample))
+    return readings[: _find_stop(readings[:, 0], sequence)], trace_clock
 
 
 def reject_oversampling(counts: Array, sequence: PatternSequence) -> None:

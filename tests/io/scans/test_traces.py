@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 from instruments import simulate_trace
 
 import spyrit_deepem as em
+from spyrit_deepem.cli import main
 
 SCENE = em.samples.photograph("camera", 32).double()
 PATTERNS = em.HadamardPatterns(32, 256)
@@ -132,3 +135,14 @@ def test_lines_of_many_repeats_are_not_taken_for_the_clock(tmp_path):
 def test_scan_without_its_constant_pattern_is_not_a_trace(tmp_path, first_readings):
     counts = np.r_[first_readings, READINGS[1:], READINGS[-1:]][:512]
     assert np.array_equal(read_trace(tmp_path, counts).counts, counts, equal_nan=True)
+
+
+@pytest.mark.parametrize("period", [10.37, 83.3])
+def test_summary_states_the_fitted_clock(tmp_path, monkeypatch, capsys, period):
+    monkeypatch.chdir(tmp_path)
+    np.save("trace.npy", simulate_trace(READINGS, period, 25.3 * period, noise=1))
+    command = "reconstruct trace.npy --size 32 --order variance --model linear"
+    assert main([*command.split(), "--samples-per-pattern", "auto"]) == 0
+    match = re.search(r"(\S+) samples per pattern from sample (\d+)", capsys.readouterr().out)
+    assert float(match[1]) == pytest.approx(period, rel=1e-3)
+    assert int(match[2]) == pytest.approx(25.3 * period, abs=period / 5)
