@@ -18,6 +18,7 @@ from spyrit_deepem.acquisition.layouts import (
     resolve_layout,
 )
 from spyrit_deepem.operators.base import Patterns
+from spyrit_deepem.operators.fourier import describe_phases
 from spyrit_deepem.operators.hadamard import HadamardPatterns
 from spyrit_deepem.utils.tensors import RealArray, check_array_size, to_real_tensor
 
@@ -386,7 +387,9 @@ class Acquisition:
         return fit_detector_to_repeats(repeats, 2 * basis.dc_index + 1)
 
     def __repr__(self) -> str:
+        phases = describe_phases(self.patterns)
+        layout = phases if phases and self.layout == "pairs" else f"layout={self.layout!r}"
         return (
             f"Acquisition(batch_shape={self.batch_shape}, repeats={len(self.passes)}, "
-            f"layout={self.layout!r}, {self.patterns!r})"
+            f"{layout}, {self.patterns!r})"
         )

@@ -162,14 +162,11 @@ def generate_patterns(options: argparse.Namespace) -> "PatternSequence":
 
 def describe_scan(scan: "Acquisition") -> str:
     """Summarise how a scan was interpreted: M, the layout, the repeats, the axes and the clock."""
-    from spyrit_deepem.operators.fourier import FourierPatterns
+    from spyrit_deepem.operators.fourier import describe_phases
 
-    patterns = scan.patterns
-    descriptions = [f"M={patterns.count}", f"layout {scan.layout}"]
-    if isinstance(patterns, FourierPatterns):
-        descriptions[0] = f"M={len(patterns.frequencies)} frequencies"
-        if scan.layout == "pairs":
-            descriptions[1] = f"layout {patterns.phase_count} adjacent phases"
+    phases = describe_phases(scan.patterns)
+    layout = "adjacent phases" if phases and scan.layout == "pairs" else scan.layout
+    descriptions = [phases or f"M={scan.patterns.count}", f"layout {layout}"]
     descriptions.append("1 repeat" if len(scan.passes) == 1 else f"{len(scan.passes)} repeats")
     if scan.is_video:
         descriptions.append(f"{scan.batch_shape[0]} frames")

@@ -206,3 +206,10 @@ class FourierPatterns(Patterns):
             f"FourierPatterns({height}×{width}, F={len(self._frequencies)}, "
             f"phase_count={self.phase_count})"
         )
+
+
+def describe_phases(patterns: Patterns) -> str | None:
+    """Describe Fourier patterns as frequencies × phases; None for any other patterns."""
+    if not isinstance(patterns, FourierPatterns):
+        return None
+    return f"{len(patterns.frequencies)} frequencies × {patterns.phase_count} phases"

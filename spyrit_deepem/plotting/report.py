@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from spyrit_deepem.io.cube import RGB_CHANNEL_NAMES, Cube
+from spyrit_deepem.operators.fourier import describe_phases
 from spyrit_deepem.plotting.image_panels import draw_batch_overview, draw_image_comparison
 from spyrit_deepem.plotting.region_panels import draw_regions
 from spyrit_deepem.plotting.report_data import ReportData
@@ -50,7 +51,7 @@ def _format_title(report: ReportData) -> str:
     parts = [
         Path(settings["source"]).name,
         f"model {Path(settings['model']).name}",
-        f"M = {settings['patterns']}",
+        describe_phases(report.scan.patterns) or f"M = {settings['patterns']}",
     ]
     if settings["rank"] > 0:
         parts.append(f"spectral rank {settings['rank']}")

@@ -8,6 +8,7 @@ from oracles import build_pattern_matrix, compute_relative_error
 from PIL import Image
 
 import spyrit_deepem as em
+from spyrit_deepem.cli.scans import describe_scan
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +92,11 @@ def test_flat_noiseless_scan_is_drawn(brightness):
     scan = em.simulate(torch.full((8, 8), brightness), em.HadamardPatterns(8), float("inf"))
     panels = draw_panels(em.reconstruct(scan, "linear"))
     assert np.allclose(panels["plain"].images[0].get_array(), brightness, atol=1e-4)
+
+
+def test_fourier_scan_has_one_description(photos):
+    scan = em.simulate(photos[0], em.FourierPatterns(32, 60, 3), 100)
+    title = em.reconstruct(scan, "linear").plot().get_suptitle()
+    for text in (title, str(scan), describe_scan(scan)):
+        assert "60 frequencies × 3 phases" in text
+        assert "pairs" not in text
