@@ -2,6 +2,7 @@
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from spyrit_deepem.io.cube import Cube
 from spyrit_deepem.io.preview import render_preview
@@ -16,6 +17,15 @@ _BRIGHTNESS_QUANTILES = (0.99, 0.6, 0.2)
 _COLORBAR_BOUNDS = (1.03, 0.0, 0.05, 1.0)
 
 
+def set_pixel_axes(axes: Axes, cube: Cube) -> None:
+    """Label an image with the indices of the stored array, and rotate it as its preview is."""
+    axes.set(xlabel="column", ylabel="row")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
+        if cube.upside_down:
+            axis.set_inverted(not axis.get_inverted())
+
+
 def _draw_image(
     axes: Axes,
     image: FloatArray,
@@ -24,7 +34,7 @@ def _draw_image(
     colormap: str = "gray",
 ) -> None:
     artist = axes.imshow(image, cmap=colormap, interpolation="antialiased", clim=limits)
-    axes.set(title=title, xticks=[], yticks=[])
+    axes.set(title=title)
     axes.figure.colorbar(artist, cax=axes.inset_axes(_COLORBAR_BOUNDS))
 
 
@@ -40,8 +50,8 @@ def _draw_profile(axes: Axes, image: FloatArray, plain_inverse: FloatArray) -> N
 def draw_image_comparison(panels: dict[str, Axes], report: ReportData) -> None:
     """Draw the panels ``"plain"``, ``"image"``, ``"error"`` and ``"profile"``."""
     cube = report.cube
-    image = cube.orient_images(cube.planes)[report.image_index]
-    plain_inverse = cube.orient_images(report.compute_plain_inverse().reshape(image.shape))
+    image = cube.planes[report.image_index]
+    plain_inverse = report.compute_plain_inverse().reshape(image.shape)
     low, high = np.percentile(image, _DISPLAY_PERCENTILES)
     _draw_image(panels["plain"], plain_inverse, "Plain inverse, uncorrected", (low, high))
     _draw_image(panels["image"], image, "Reconstruction", (low, high))
@@ -51,9 +61,12 @@ def draw_image_comparison(panels: dict[str, Axes], report: ReportData) -> None:
         title = "Plain minus reconstruction"
         _draw_image(panels["error"], difference, title, (-limit, limit), "RdBu_r")
     else:
-        std = cube.orient_images(cube.std.reshape(cube.planes.shape)[report.image_index])
+        std = cube.std.reshape(cube.planes.shape)[report.image_index]
         _draw_image(panels["error"], std, "Expected error", (0, std.max()), "magma")
+    for name in ("plain", "image", "error"):
+        set_pixel_axes(panels[name], cube)
     _draw_profile(panels["profile"], image, plain_inverse)
+    panels["profile"].xaxis.set_inverted(cube.upside_down)
 
 
 def _get_channel_axis(cube: Cube) -> tuple[FloatArray, str]:
@@ -81,7 +94,7 @@ def draw_batch_overview(panels: dict[str, Axes], report: ReportData) -> None:
     # In a batch of cubes, these are the channels of the cube with the shown image.
     offset = report.image_index % len(coordinates)
     rows = slice(report.image_index - offset, report.image_index - offset + len(coordinates))
-    planes = cube.orient_images(cube.planes)[rows]
+    planes = cube.planes[rows]
 
     title = "False-colour preview" if is_spectral and not cube.is_rgb else "Preview"
     panels["preview"].imshow(render_preview(cube), cmap="gray", interpolation="antialiased")

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
 from matplotlib.ticker import MaxNLocator
 
+from spyrit_deepem.plotting.image_panels import set_pixel_axes
 from spyrit_deepem.plotting.report_data import ReportData
 from spyrit_deepem.quantification.regions import RegionMeans
 
@@ -21,8 +22,8 @@ _MASK_OPACITY = 0.6
 def draw_regions(panels: dict[str, Axes], report: ReportData, means: RegionMeans) -> None:
     """Draw the panels ``"masks"`` and ``"regions"``: the means along the last leading axis."""
     image = report.cube.planes[report.image_index]
-    panels["masks"].imshow(report.cube.orient_images(image), cmap="gray")
-    panels["masks"].set(title="Regions", xticks=[], yticks=[])
+    panels["masks"].imshow(image, cmap="gray")
+    panels["masks"].set(title="Regions")
     name, coordinates = [("region", np.zeros(1)), *means.coordinates.items()][-1]
     # Of several cubes or series, this is the one with the shown image.
     shape = (-1, len(coordinates), len(means.labels))
@@ -31,7 +32,7 @@ def draw_regions(panels: dict[str, Axes], report: ReportData, means: RegionMeans
     axes = panels["regions"]
     for region, label in enumerate(means.labels[:_MAX_REGION_COUNT]):
         color = f"C{region}"
-        weights = report.cube.orient_images(means.weights[region].reshape(image.shape))
+        weights = means.weights[region].reshape(image.shape)
         opacity = _MASK_OPACITY * weights / weights.max()
         panels["masks"].imshow(weights, cmap=ListedColormap([color]), alpha=opacity)
         style: dict[str, Any] = {"color": color, "label": f"region {label}"}
@@ -43,6 +44,7 @@ def draw_regions(panels: dict[str, Axes], report: ReportData, means: RegionMeans
         axes.plot(coordinates, mean[region], linewidth=1, **style)
         bounds = mean[region] - std[region], mean[region] + std[region]
         axes.fill_between(coordinates, *bounds, color=color, alpha=_BAND_OPACITY, linewidth=0)
+    set_pixel_axes(panels["masks"], report.cube)
     shown_text = f"{min(len(mean), _MAX_REGION_COUNT)} of {len(mean)} regions"
     title = f"Mean ± standard error, {shown_text}"
     axes.set(title=title, xlabel=name.replace("_nm", " (nm)"), ylabel=report.region_units)

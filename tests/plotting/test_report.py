@@ -100,3 +100,15 @@ def test_fourier_scan_has_one_description(photos):
     for text in (title, str(scan), describe_scan(scan)):
         assert "60 frequencies × 3 phases" in text
         assert "pairs" not in text
+
+
+@pytest.mark.parametrize("upside_down", [False, True])
+def test_pixel_axes_show_the_indices_of_the_stored_image(photos, patterns, upside_down):
+    scan = em.simulate(photos[0], patterns, 100)
+    scan.upside_down = upside_down
+    result = em.reconstruct(scan, "linear")
+    panels = {axes.get_label(): axes for axes in result.plot(np.eye(32)).axes}
+    assert np.array_equal(panels["image"].images[0].get_array(), result.image)
+    for axes in (panels[name] for name in ("plain", "image", "error", "masks")):
+        assert {0, 10, 20, 30} <= set(axes.get_xticks()) & set(axes.get_yticks())
+        assert (axes.xaxis_inverted(), axes.yaxis_inverted()) == (upside_down, not upside_down)
