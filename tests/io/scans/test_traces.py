@@ -140,7 +140,7 @@ def test_scan_without_its_constant_pattern_is_not_a_trace(tmp_path, first_readin
 @pytest.mark.parametrize("period", [10.37, 83.3])
 def test_summary_states_the_fitted_clock(tmp_path, monkeypatch, capsys, period):
     monkeypatch.chdir(tmp_path)
-    np.save("trace.npy", simulate_trace(READINGS, period, 25.3 * period, noise=1))
+    np.save("trace.npy", simulate_trace(READINGS, period, 25.3 * period, period / 40, noise=1))
     command = "reconstruct trace.npy --size 32 --order variance --model linear"
     assert main([*command.split(), "--samples-per-pattern", "auto"]) == 0
     match = re.search(r"(\S+) samples per pattern from sample (\d+)", capsys.readouterr().out)
