@@ -187,7 +187,7 @@ class Modulation:
         whitener: Whitener,
         scale: Array,
         residual: Array,
-        has_flicker: bool,
+        has_flicker: bool = True,
     ) -> tuple[Array, Array]:
         """Fit ``g`` in ``residual = scale · g + ...``, as a slow and a fast part."""
         count = len(residual)

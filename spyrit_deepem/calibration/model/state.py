@@ -182,7 +182,7 @@ class FitState:
             self.is_present, whitener.diagonal * noise.variance.clip(0, 1 / TINY), 0
         )
         evidence -= geometry.has_sums * changes @ null_fraction / (self.baseline.level + TINY)
-        return evidence - DECISIVE_LOG_EVIDENCE * is_caused
+        return np.where(is_caused, -DECISIVE_LOG_EVIDENCE, evidence)
 
     def update_noise(self, previous: ReadingNoise | None) -> None:
         """Estimate the variance of each reading from the current residual."""
