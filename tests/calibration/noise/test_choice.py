@@ -172,8 +172,7 @@ def test_pairs_divided_by_their_sum_are_not_noiseless():
 
 def test_point_source_survives_in_a_stack_of_hadamard_masks():
     scene = 1e4 * DETAILED_SCENES["point"][:16, :16]
-    patterns = em.MatrixPatterns(
-        em.HadamardPatterns(16).build_pattern_images().flatten(1) > 0, (16, 16)
-    )
+    masks = em.HadamardPatterns(16).build_pattern_images().flatten(1) > 0
+    patterns = em.MatrixPatterns(masks, (16, 16))
     counts = em.simulate(scene, patterns, 1, layout="single").counts
     assert reconstruct_counts(counts, patterns, "single").image.max() == pytest.approx(1e4, rel=0.1)
