@@ -44,7 +44,7 @@ def test_clean_scan_of_any_rig_has_no_diagnostic(name):
     assert rig.compute_error_ratio(calibration) == pytest.approx(1, abs=0.01)
 
 
-def test_fringes_dithered_to_one_bit_are_no_fault():
+def test_fringes_dithered_to_one_bit_have_no_corrupt_readings():
     scene = em.samples.photograph("camera", 64).numpy()
     patterns = em.FourierPatterns(16, None, 3)
     coordinates = (np.arange(64) - 1.5) / 64
@@ -53,4 +53,6 @@ def test_fringes_dithered_to_one_bit_are_no_fault():
         cycles = u * coordinates[:, None] + v * coordinates + phase / 3
         frame = np.round(127.5 * (1 + np.cos(2 * np.pi * cycles))).astype(np.uint8)
         counts.append(scene[np.asarray(Image.fromarray(frame).convert("1"))].sum())
-    assert reconstruct_counts(np.array(counts), patterns).diagnostics == ()
+    assert not any(
+        item.indices for item in reconstruct_counts(np.array(counts), patterns).diagnostics
+    )

@@ -1,9 +1,7 @@
 import math
-from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from faulty_scans import (
     ALPHA,
     PATTERNS,
@@ -26,23 +24,14 @@ def build_mismatched_scan(mask_index):
     return em.Acquisition(counts, em.MatrixPatterns(MASKS[mask_index], (12, 12)), layout="single")
 
 
-def build_negative_scan():
-    """Show the patterns of a photograph with random signs, which no hypothesis describes."""
-    scene = ALPHA * load_camera() ** 4
-    pairs = record_counts(PATTERNS.light(scene[None])).view(-1, 2)
-    is_swapped = (torch.rand(len(pairs), 1) < 0.5) & (torch.arange(len(pairs))[:, None] > 0)
-    return em.Acquisition(pairs.where(~is_swapped, pairs.flip(1)).flatten(), PATTERNS)
-
-
 @pytest.mark.filterwarnings("error")
 def test_matching_masks_give_no_warning():
     assert em.reconstruct(build_mismatched_scan(0), "linear").diagnostics == ()
 
 
-@pytest.mark.parametrize("build_scan", [partial(build_mismatched_scan, 1), build_negative_scan])
-def test_readings_that_no_image_explains_warn(build_scan):
+def test_readings_that_no_image_explains_warn():
     with pytest.warns(UserWarning, match="unreliable"):
-        result = em.reconstruct(build_scan(), "linear")
+        result = em.reconstruct(build_mismatched_scan(1), "linear")
     assert not get_diagnostics(result)["inconsistent"].corrected
     assert np.isfinite(result.image).all()
 

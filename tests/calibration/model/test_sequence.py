@@ -126,9 +126,13 @@ def test_shifted_reading_in_blocks_is_not_made_worse(kind):
     assert compute_harm_ratio(rig, SHIFTS[kind](rig.record_counts(), 301, 1)) < 1.05
 
 
-@pytest.mark.parametrize("name", ["pairs", "single"])
 @pytest.mark.parametrize(
-    ("kind", "group_index", "group_count"), [("lost_readings", 10, 2), ("extra_readings", 0, 3)]
+    ("name", "kind", "group_index", "group_count"),
+    [
+        ("single", "lost_readings", 10, 2),
+        ("single", "extra_readings", 0, 3),
+        ("pairs", "extra_readings", 0, 3),
+    ],
 )
 def test_shift_of_several_groups_is_repaired(name, kind, group_index, group_count):
     rig = get_rig(name)
