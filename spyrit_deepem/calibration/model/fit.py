@@ -100,6 +100,9 @@ def _update_coefficients(state: FitState, fits_modulation: bool) -> None:
     changes = regression.solve(residual)
     for term in state.terms:
         change, changes = np.split(changes, [len(term.coefficients)])
+        if isinstance(term, Lag):
+            # The inverse of a lag amplifies the effect of a step too.
+            change *= 1 - term.get_size(state.baseline)
         term.coefficients = (term.coefficients + change).clip(*term.bounds)
         if isinstance(term, Lag):
             _choose_lag_form(state, term)
@@ -223,7 +226,7 @@ def _find_refuted_kinds(state: FitState) -> set[str]:
     total = sum(changes.values())
     trend = state.modulation.trend * state.modulation.compute_scale(state.baseline)
     evidence = state.compute_sum_evidence(np.array([*changes.values(), total, total + trend]))
-    *is_refuted, is_total_refuted = evidence[:-1] < -DECISIVE_LOG_EVIDENCE / 2
+    *is_refuted, is_total_refuted = (evidence[:-1] < -DECISIVE_LOG_EVIDENCE / 2).tolist()
     # A trend that the recorded sums do not have only hides the damage.
     is_total_refuted |= trend.any() and evidence[-1] < DECISIVE_LOG_EVIDENCE / 2
     refuted_kinds = {kind for kind, flag in zip(changes, is_refuted, strict=True) if flag}

@@ -48,7 +48,7 @@ def _holds_unpaired_readings(readings: Array, geometry: ScanGeometry) -> bool:
     noise_energy = compute_median(np.square(np.diff(pairs.sum(0)))) / 2
     return bool(
         is_lit
-        and _measure_strong_sums(readings, geometry) > max(strong_energy / 4, 2 * noise_energy)
+        and _measure_strong_sums(readings, geometry) > max(strong_energy / 4, 4 * noise_energy)
     )
 
 

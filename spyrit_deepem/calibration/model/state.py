@@ -20,6 +20,8 @@ _MAX_RELATIVE_READING = 1e5
 #: that is this close to its default is the default, to within the second fraction.
 _DARK_TOLERANCE = 0.15
 _ANCHOR_STD = 0.003
+#: With more evidence from the other sums, a term stands even if it makes one of them an outlier.
+_OVERRIDING_LOG_EVIDENCE = 10 * DECISIVE_LOG_EVIDENCE
 
 
 @dataclass(frozen=True)
@@ -182,6 +184,7 @@ class FitState:
             self.is_present, whitener.diagonal * noise.variance.clip(0, 1 / TINY), 0
         )
         evidence -= geometry.has_sums * changes @ null_fraction / (self.baseline.level + TINY)
+        is_caused &= evidence < _OVERRIDING_LOG_EVIDENCE
         return np.where(is_caused, -DECISIVE_LOG_EVIDENCE, evidence)
 
     def update_noise(self, previous: ReadingNoise | None) -> None:
