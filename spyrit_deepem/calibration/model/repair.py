@@ -150,7 +150,11 @@ class ScanRepair:
         # A constant pattern that has moved looks corrupt, and is the best evidence.
         is_corrupt[: 3 * geometry.group_size] = False
         # The evidence of a Fourier scan rests on its edges, so they are no independent test.
-        min_gain = _MIN_FOURIER_GAIN if geometry.values_per_group > 1 else DECISIVE_LOG_EVIDENCE
+        min_gain = DECISIVE_LOG_EVIDENCE
+        if geometry.values_per_group > 1:
+            # With fewer frequencies, more pixels repeat the same gradient.
+            oversampling = geometry.patterns.pixel_count / (4 * geometry.group_count)
+            min_gain = _MIN_FOURIER_GAIN * max(1.0, oversampling)
         trials = [(state.is_present & ~is_corrupt, min_gain)]
         if is_corrupt.sum() > _MAX_ISOLATED_COUNT and not (
             geometry.has_redundancy or geometry.is_random
