@@ -207,7 +207,7 @@ def _remove_term(state: FitState, excluded_kinds: set[str]) -> bool:
         if term.is_removed_last:
             # A response must explain more than the one sum of the constant pattern.
             change = term.coefficients @ columns * ~state.geometry.is_dc_reading
-            is_significant &= others.apply(change) @ (state.residual + change / 2) > 0
+            is_significant &= bool(others.apply(change) @ (state.residual + change / 2) > 0)
         if not is_significant:
             state.terms.remove(term)
             excluded_kinds.add(term.kind)
