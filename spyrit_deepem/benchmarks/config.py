@@ -92,13 +92,13 @@ class BenchmarkConfig:
         """Whether ``device`` is a CUDA GPU."""
         return torch.device(self.device).type == "cuda"
 
-    def select(self, full: Value, quick: Value) -> Value:
+    def select_value(self, full: Value, quick: Value) -> Value:
         """Return the value for a full run, or the value for a quick run."""
         return quick if self.quick else full
 
     def select_size(self, size: int = REFERENCE_SIZE) -> int:
         """Return the image side ``size``, or a small one if ``quick`` is set."""
-        return self.select(size, quick=QUICK_SIZE)
+        return self.select_value(size, quick=QUICK_SIZE)
 
     def describe_images(self, images: Tensor) -> str:
         """Describe the output of :meth:`load_test_images`, for a table's title."""
@@ -110,7 +110,7 @@ class BenchmarkConfig:
 
         They stay on the CPU, so that the simulated noise does not depend on ``device``.
         """
-        limit = self.image_limit or self.select(None, quick=3)
+        limit = self.image_limit or self.select_value(None, quick=3)
         if self.test_source is None:
             return photographs(limit or 48, size)
         return torch.from_numpy(read_squares(self.test_source, size, limit))
@@ -123,7 +123,7 @@ class BenchmarkConfig:
 
     def load_training_data(self) -> str | NDArray[np.float32]:
         """Return the training images in a form that ``train`` and ``fit_prior`` accept."""
-        count = self.select(1024, quick=32)
+        count = self.select_value(1024, quick=32)
         return self.train_source or photographs(count, _TRAIN_IMAGE_SIZE, "train").numpy()
 
     def fit_training_prior(self, size: int) -> DensePrior | StationaryPrior:
@@ -140,7 +140,7 @@ class BenchmarkConfig:
 
     def get_network_path(self, name: str) -> Path:
         """Return the checkpoint of a trained baseline. Quick runs have their own directory."""
-        directory_name = self.select("networks", quick="networks-quick")
+        directory_name = self.select_value("networks", quick="networks-quick")
         return self.output_directory / directory_name / f"{name}.safetensors"
 
     def describe_machine(self) -> str:

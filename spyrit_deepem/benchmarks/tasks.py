@@ -43,9 +43,9 @@ def time_workload(
         budget: The time to spend on each batch size, in seconds.
     """
     factor = _CUDA_BATCH_FACTOR if config.uses_cuda and len(case.batch_sizes) > 1 else 1
-    sizes = {config.select(factor * size, quick=min(size, 2)) for size in case.batch_sizes}
+    sizes = {config.select_value(factor * size, quick=min(size, 2)) for size in case.batch_sizes}
     function, inputs = workload(replace(case, batch_sizes=tuple(sizes), device=config.device))
-    measure_time = partial(measure_median_time, budget=config.select(budget, quick=0))
+    measure_time = partial(measure_median_time, budget=config.select_value(budget, quick=0))
     return min(measure_time(partial(function, inputs[:size])) / size for size in sizes)
 
 

@@ -81,7 +81,7 @@ def _average_channels(counts: Tensor, light: Tensor) -> Tensor:
 
 def _fit_additive_modulation(readings: Array, geometry: ScanGeometry) -> Array:
     """Fit a trend and a process to ``(T,)`` readings without light, which no gain can describe."""
-    readings = find_unusable_readings(readings, geometry).apply(readings)
+    readings = find_unusable_readings(readings, geometry).reorder_readings(readings)
     modulation = Modulation(geometry)
     scale, offset = np.ones_like(readings), np.zeros_like(readings)
     for _ in range(_OFFSET_ROUND_COUNT if np.isfinite(readings).any() else 0):
@@ -91,7 +91,7 @@ def _fit_additive_modulation(readings: Array, geometry: ScanGeometry) -> Array:
         basis = modulation.select_trend_basis(others, scale, residual)
         regression = Regression(others, basis)
         slow, fast = modulation.fit_process(regression, state.whitener, scale, residual)
-        trend = slow + regression.solve(residual - slow - fast) @ basis
+        trend = slow + regression.solve_coefficients(residual - slow - fast) @ basis
         offset = trend - trend[0] + fast
         if not offset.any():
             break
@@ -136,8 +136,8 @@ def _restore_private_outliers(corrected: Array, baseline: Baseline, state: FitSt
     whitener = (
         Whitener(geometry, state.relative_variance) if geometry.has_redundancy else state.whitener
     )
-    deviations = whitener.apply(np.nan_to_num(scaled - state.corrected))
-    error = whitener.apply(state.residual)
+    deviations = whitener.apply_precision(np.nan_to_num(scaled - state.corrected))
+    error = whitener.apply_precision(state.residual)
     # In a voter that lacks the error, the deviation from the mean channel cancels it.
     agreement = geometry.to_groups(np.median(deviations * error, 0) + error**2 / 2).sum(0)
     is_private = geometry.to_sequence(agreement[None] < 0) & ~state.is_ordinary
@@ -213,10 +213,10 @@ def _repair_cube(
     state = mean.state
     fitted = list_fit_diagnostics(state, mean.sequence.sources)
     state.terms = [term for term in state.terms if term.is_shared]
-    counts = mean.sequence.apply(counts - offset)
+    counts = mean.sequence.reorder_readings(counts - offset)
     baseline = _estimate_baselines(counts, state, get_default_dark(readings))
     is_present = np.isfinite(counts)
-    corrected = state.correct(
+    corrected = state.correct_readings(
         np.where(is_present, counts, baseline.dark + baseline.light), baseline
     )
     corrected[~is_present] = np.nan

@@ -88,7 +88,9 @@ def train_network(config: BenchmarkConfig, pool: TilePool, name: str) -> Baselin
     settings = replace(NETWORKS[name], size=config.select_size(), batch_size=_BATCH_SIZE)
     settings = replace(settings, steps=config.steps, minutes=config.minutes)
     if config.steps is None and config.minutes is None:
-        settings = config.select(replace(settings, minutes=1.0), quick=replace(settings, steps=1))
+        settings = config.select_value(
+            replace(settings, minutes=1.0), quick=replace(settings, steps=1)
+        )
     if name == "dcnet":
         return _train_dcnet(config, pool, settings)
     if isinstance(settings.start_from, str):

@@ -72,7 +72,7 @@ def _write_large_inputs(config: BenchmarkConfig) -> Iterator[tuple[str, str]]:
     case = Case(config.select_size(_MEGAPIXEL_SIZE))
     save_scan(simulate(case.images[0], case.patterns), "large.npz")
     yield f"{case.size}×{case.size}", f"reconstruct large.npz --device {config.device}"
-    size, channel_count = config.select_size(), config.select(SPAS_CHANNEL_COUNT, quick=16)
+    size, channel_count = config.select_size(), config.select_value(SPAS_CHANNEL_COUNT, quick=16)
     write_spas("spas", size, channel_count)
     yield f"{channel_count:,} × {size}×{size}", f"reconstruct spas --device {config.device}"
 

@@ -59,7 +59,7 @@ def _score_joint(config: BenchmarkConfig, cube: Tensor, model: str, alpha: float
 def _build_line_table(config: BenchmarkConfig, cube: Tensor) -> Table:
     """Compare the same scan with and without the line's photons, so that the noise cancels."""
     # With many channels, a narrow line is too weak to form a spectral component of its own.
-    channel_count, first_channel = config.select((512, 300), quick=(16, 9))
+    channel_count, first_channel = config.select_value((512, 300), quick=(16, 9))
     cube = interpolate_channels(cube, channel_count)
     line = torch.zeros_like(cube)
     line[first_channel : first_channel + 2, 20:26, 37:43] = 1
@@ -75,7 +75,7 @@ def _build_line_table(config: BenchmarkConfig, cube: Tensor) -> Table:
     def format_fraction(amplitude: float, joint: bool) -> str:
         return f"{(measure_line(amplitude, joint) - measure_line(0, joint)) / amplitude:.0%}"
 
-    amplitudes = {str(value): value for value in config.select(_LINE_AMPLITUDES, quick=[2.4])}
+    amplitudes = {str(value): value for value in config.select_value(_LINE_AMPLITUDES, quick=[2.4])}
     columns = {"separate": False, "joint": True}
     title = (
         f"The recovered fraction of a spectral line of 2 channels and 6×6 pixels, α={_LINE_ALPHA}"
@@ -96,7 +96,7 @@ def _build_calibration_table(config: BenchmarkConfig, cube: Tensor) -> Table:
         return _compute_cube_psnr(result, cube, alpha * SPAS_DETECTOR.gain)
 
     # From the read noise being dominant to the photon noise being dominant.
-    alphas = {str(alpha): alpha for alpha in config.select([2, 10, 50], quick=[50])}
+    alphas = {str(alpha): alpha for alpha in config.select_value([2, 10, 50], quick=[50])}
     title = f"PSNR in dB of {config.models[0]!r} with the noise of the SPAS spectrometer"
     return Table(title, compute_rows("α", alphas, _CALIBRATION_VARIANTS, score_scan))
 
@@ -109,7 +109,7 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """
     if config.cube_path is None:
         # As many channels as the Jasper Ridge cube has.
-        cube, _ = spectral_cube(config.select(198, quick=16), REFERENCE_SIZE)
+        cube, _ = spectral_cube(config.select_value(198, quick=16), REFERENCE_SIZE)
     else:
         cube = torch.from_numpy(read_scene(config.cube_path, REFERENCE_SIZE)[0])
     if cube.ndim != 3:

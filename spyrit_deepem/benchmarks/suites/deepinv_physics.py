@@ -95,7 +95,7 @@ def _score_case(config: BenchmarkConfig, case: PhysicsCase, test_images: Tensor)
     images = case.prepare_images(test_images).to(config.device)
     tuning_images = case.prepare_images(config.load_train_images(_TUNING_IMAGE_COUNT, size))
     # Ill-conditioned operators need more iterations than a camera does.
-    iteration_count = config.select(100, quick=2)
+    iteration_count = config.select_value(100, quick=2)
     weight = tune_tv_weight(
         tuning_images.to(config.device), operator, iteration_count=iteration_count
     )
@@ -111,6 +111,6 @@ def _score_case(config: BenchmarkConfig, case: PhysicsCase, test_images: Tensor)
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """Score each physics, with the TV weight tuned on training images."""
     images = config.load_test_images(config.select_size())
-    cases = config.select(PHYSICS_CASES, quick=PHYSICS_CASES[::4])
+    cases = config.select_value(PHYSICS_CASES, quick=PHYSICS_CASES[::4])
     rows = [_score_case(config, case, images) for case in cases]
     yield Table(f"PSNR in dB on {config.describe_images(images)}", rows)

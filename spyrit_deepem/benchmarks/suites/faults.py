@@ -84,7 +84,7 @@ def classify_case(config: BenchmarkConfig, case: corpus.CorpusCase) -> set[str]:
 
 
 def _build_corpus_table(config: BenchmarkConfig) -> Table:
-    case_count = config.case_count or config.select(1000, quick=3)
+    case_count = config.case_count or config.select_value(1000, quick=3)
     seeds = range(config.first_seed, config.first_seed + case_count)
     labels = ["all", *corpus.RIG_KINDS, "no fault", *random_faults.FAULTS]
     tallies: dict[str, Counter[str]] = {label: Counter() for label in labels}
@@ -105,7 +105,9 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """Score the last model on each fault, by pattern count and α, and the first on the corpus."""
     size = config.select_size()
     truth = config.load_test_images(size)
-    for count, alpha in config.select([*product((1024, 4096), (10, 100))], quick=[(128, 100)]):
+    for count, alpha in config.select_value(
+        [*product((1024, 4096), (10, 100))], quick=[(128, 100)]
+    ):
         patterns = HadamardPatterns(size, count)
         rows = [_score_fault(config, name, truth, patterns, alpha) for name in single.FAULTS]
         title = f"PSNR in dB of {config.models[-1]!r} on {config.describe_images(truth)}"

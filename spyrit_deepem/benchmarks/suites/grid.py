@@ -58,8 +58,10 @@ def _score_model(
 
 def _summarize_model(config: BenchmarkConfig, size: int, model: str) -> Row:
     images = config.load_test_images(size)[: max(1, _MAX_PIXEL_COUNT // size**2)]
-    images = images.repeat(config.select(max(1, _MIN_PIXEL_COUNT // images.numel()), quick=1), 1, 1)
-    conditions = config.select(_CONDITIONS, _QUICK_CONDITIONS)
+    images = images.repeat(
+        config.select_value(max(1, _MIN_PIXEL_COUNT // images.numel()), quick=1), 1, 1
+    )
+    conditions = config.select_value(_CONDITIONS, _QUICK_CONDITIONS)
     scores = [_score_model(config, model, images, *condition) for condition in conditions]
     typical_scores = [score for score in scores if score.is_typical]
     return {
@@ -74,7 +76,7 @@ def _summarize_model(config: BenchmarkConfig, size: int, model: str) -> Row:
 
 def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     """Report the mean and the lowest gain at each image size."""
-    sizes = config.sizes or config.select(_SIZES, quick=[QUICK_SIZE])
+    sizes = config.sizes or config.select_value(_SIZES, quick=[QUICK_SIZE])
     title = (
         "PSNR above 'linear' in dB: every named order, 2 to 100 % sampling, α from 0.5 to ∞. "
         "Typical scans have at least 10 % sampling in variance or square order, and are not exact"

@@ -66,7 +66,7 @@ _PAPERS = {
 
 def _build_tv_method(config: BenchmarkConfig, patterns: HadamardPatterns) -> Method:
     """Wrap deepinv's TV, with its weight tuned on training images at the scan's light level."""
-    tuning_images = config.load_train_images(config.select(16, quick=2), patterns.shape[0])
+    tuning_images = config.load_train_images(config.select_value(16, quick=2), patterns.shape[0])
 
     def reconstruct_scan(scan: Acquisition, alpha: float) -> Tensor:
         camera = build_camera(patterns, alpha, config.device)

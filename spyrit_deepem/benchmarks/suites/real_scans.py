@@ -119,7 +119,7 @@ def _score_scan(
     reference_path = path.with_name(path.stem + _REFERENCE_SUFFIX)
     if reference_path.exists():
         yield "reference", *_score_reference(config, scan, reference_path)
-    for percentage in config.select(_PERCENTAGES, quick=_PERCENTAGES[:1]):
+    for percentage in config.select_value(_PERCENTAGES, quick=_PERCENTAGES[:1]):
         yield str(percentage), *_score_withheld_patterns(config, scan, percentage)
 
 

@@ -90,7 +90,10 @@ def _load_cubes(config: BenchmarkConfig, size: int) -> Iterator[tuple[str, Tenso
         with np.load(path) as arrays:
             if "cube" in arrays:
                 cube = torch.from_numpy(read_scene(path, size)[0])
-                yield path.name, interpolate_channels(cube, config.select(SPAS_CHANNEL_COUNT, 2))
+                yield (
+                    path.name,
+                    interpolate_channels(cube, config.select_value(SPAS_CHANNEL_COUNT, 2)),
+                )
 
 
 def _pair_data_steps(size: int) -> Iterator[tuple[Task, Task]]:
@@ -138,7 +141,7 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     Raises:
         ValueError: If a size exceeds what SPyRiT's networks can allocate.
     """
-    sizes = config.sizes or config.select([REFERENCE_SIZE, MAX_PEER_SIZE], quick=[QUICK_SIZE])
+    sizes = config.sizes or config.select_value([REFERENCE_SIZE, MAX_PEER_SIZE], quick=[QUICK_SIZE])
     if max(sizes) > MAX_PEER_SIZE:
         raise ValueError(f"SPyRiT accepts --sides up to {MAX_PEER_SIZE}, got {max(sizes)}")
     for size in sizes:

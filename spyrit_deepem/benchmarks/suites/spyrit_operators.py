@@ -96,7 +96,7 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     torch.manual_seed(0)
     size = config.select_size()
     case = Case(size, scene=config.load_test_images(size))
-    train_images = config.load_train_images(config.select(5000, quick=32), size)
+    train_images = config.load_train_images(config.select_value(5000, quick=32), size)
     train_images = torch.cat([train_images, train_images.flip(-1)])
     rows = []
     for name, acqu, mask in _generate_operators(case):

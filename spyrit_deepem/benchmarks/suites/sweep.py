@@ -105,7 +105,7 @@ def _write_inputs(config: BenchmarkConfig) -> Iterator[tuple[str, str]]:
     np.save("image.npy", Case(size).simulate_counts().flatten())
     yield f"{size}×{size}", f"{command} image.npy {order}"
     # Videos that differ tenfold in length show how time and memory grow.
-    for frame_count in config.select((1024, 10240), quick=(2,)):
+    for frame_count in config.select_value((1024, 10240), quick=(2,)):
         np.save("video.npy", Case(size, (frame_count,)).simulate_counts()[:, 0])
         yield f"{frame_count:,} × {size}×{size}", f"{command} video.npy {order} --frames"
     _, counts = prepare_scan(Case(size, (3,)), layout="differences")
@@ -131,7 +131,9 @@ def run_suite(config: BenchmarkConfig) -> Iterator[Table]:
     sizes = config.sizes or known_sizes
     if not set(sizes) <= set(known_sizes):
         raise ValueError(f"the suite 'sweep' accepts --sides from {known_sizes}, got {sizes}")
-    cases = config.select([case for case in _CASES if case.size in sizes], [Case(QUICK_SIZE, (2,))])
+    cases = config.select_value(
+        [case for case in _CASES if case.size in sizes], [Case(QUICK_SIZE, (2,))]
+    )
     columns = {f"{case.batch_sizes[0]:,} × {case.size}², α={case.alpha}": case for case in cases}
     rows = compute_rows("feature", _FEATURES, columns, partial(_time_feature, config))
     yield Table('Time per image of "fast" after a first call, at 25 % sampling', rows)

@@ -108,7 +108,7 @@ class Whitener:
         """``(M,)``: the posterior variance of each value."""
         return np.einsum("kkg->gk", self._posterior_blocks).flatten()
 
-    def apply(self, residual: Array) -> Array:
+    def apply_precision(self, residual: Array) -> Array:
         """Multiply readings ``(..., T)`` by W."""
         groups = self._geometry.to_groups(residual)
         weighted = np.einsum("pqrg,...qrg->...prg", self._noise_blocks, groups)
@@ -151,7 +151,7 @@ class Regression:
 
     def __init__(self, whitener: "Whitener | Regression", columns: Array) -> None:
         self._whitener = whitener
-        self._weighted_columns = whitener.apply(columns)
+        self._weighted_columns = whitener.apply_precision(columns)
         information = self._weighted_columns @ columns.T
         # Scaled without the other columns, so that a column which they explain is dropped.
         self.diagonal: Array = whitener.diagonal
@@ -161,7 +161,7 @@ class Regression:
         self._root = scale[:, None] * vectors[:, is_kept] / np.sqrt(eigenvalues[is_kept])
         self.rank = int(is_kept.sum())
 
-    def solve(self, residual: Array) -> Array:
+    def solve_coefficients(self, residual: Array) -> Array:
         """Return the ``(..., n)`` coefficients of the columns in ``(..., T)`` readings."""
         return residual @ self._weighted_columns.T @ self._root @ self._root.T
 
@@ -169,6 +169,9 @@ class Regression:
         """Compute the columns' chi-squared statistic, with :attr:`rank` degrees of freedom."""
         return float(np.square(residual @ self._weighted_columns.T @ self._root).sum())
 
-    def apply(self, residual: Array) -> Array:
+    def apply_precision(self, residual: Array) -> Array:
         """Multiply what the columns do not explain in ``(..., T)`` readings by W."""
-        return self._whitener.apply(residual) - self.solve(residual) @ self._weighted_columns
+        return (
+            self._whitener.apply_precision(residual)
+            - self.solve_coefficients(residual) @ self._weighted_columns
+        )

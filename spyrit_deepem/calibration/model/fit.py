@@ -55,11 +55,13 @@ def _fit_modulation(state: FitState, others: Regression) -> Array:
         slow, fast = modulation.fit_process(
             regression, state.whitener, scale, residual, has_flicker
         )
-    trend = fits_trend * slow + regression.solve(residual - scale * (slow + fast)) @ basis
+    trend = (
+        fits_trend * slow + regression.solve_coefficients(residual - scale * (slow + fast)) @ basis
+    )
     residual -= scale * (trend + fast)
     if state.geometry.layout != "differences":
         # The corrected scan has the light of its first reading.
-        shift = others.solve(residual)[-len(state.flat_columns) :] @ state.flat_columns
+        shift = others.solve_coefficients(residual)[-len(state.flat_columns) :] @ state.flat_columns
         baseline.light = baseline.light * (1 + trend[0] / (baseline.level + TINY)) + shift
         trend = trend - trend[0]
     modulation.trend, modulation.flicker = trend, fast
@@ -71,9 +73,13 @@ def _choose_lag_form(state: FitState, lag: Lag) -> None:
     regression = Regression(state.whitener, state.stack_columns())
     energies = []
     for lag.is_recursive in (False, True):
-        residual = state.residual + state.correct(state.readings, state.baseline) - state.corrected
+        residual = (
+            state.residual
+            + state.correct_readings(state.readings, state.baseline)
+            - state.corrected
+        )
         log_jacobian = -len(residual) * math.log(1 - lag.get_size(state.baseline))
-        energies.append(residual @ regression.apply(residual) / 2 - log_jacobian)
+        energies.append(residual @ regression.apply_precision(residual) / 2 - log_jacobian)
     lag.is_recursive = bool(energies[1] < energies[0])
 
 
@@ -97,7 +103,7 @@ def _update_coefficients(state: FitState, fits_modulation: bool) -> None:
     columns[-len(state.flat_columns) :] /= modulation.compute_gain(state.baseline.level)
     regression = Regression(state.whitener, columns)
     residual = _fit_modulation(state, regression) if fits_modulation else state.residual
-    changes = regression.solve(residual)
+    changes = regression.solve_coefficients(residual)
     for term in state.terms:
         change, changes = np.split(changes, [len(term.coefficients)])
         if isinstance(term, Lag):
@@ -143,7 +149,7 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
         return 0.0
     regression = Regression(others, columns)
     residual = state.residual
-    term.coefficients = regression.solve(residual).clip(*term.bounds)
+    term.coefficients = regression.solve_coefficients(residual).clip(*term.bounds)
     energy = regression.compute_explained_energy(residual) * term.coefficients.any()
     score = float(energy) / get_energy_threshold(max(regression.rank, 1))
     is_dc = state.geometry.is_dc_reading
@@ -153,7 +159,9 @@ def _score_term(state: FitState, term: Term, others: Regression) -> float:
     if score < 1 and term.depends_on_image and is_dc_outlier:
         # The constant pattern shows such a term most, but is an outlier until the term is fitted.
         estimate = residual[is_dc].sum() / (columns[0, is_dc].sum() + TINY)
-        gain = estimate * others.apply(columns[0]) @ (residual - estimate * columns[0] / 2)
+        gain = (
+            estimate * others.apply_precision(columns[0]) @ (residual - estimate * columns[0] / 2)
+        )
         if (
             gain > _CONFIRMING_LOG_EVIDENCE * (1 + _RESPONSE_PENALTY * abs(estimate))
             and term.bounds[0] < estimate < term.bounds[1]
@@ -207,7 +215,9 @@ def _remove_term(state: FitState, excluded_kinds: set[str]) -> bool:
         if term.is_removed_last:
             # A response must explain more than the one sum of the constant pattern.
             change = term.coefficients @ columns * ~state.geometry.is_dc_reading
-            is_significant &= bool(others.apply(change) @ (state.residual + change / 2) > 0)
+            is_significant &= bool(
+                others.apply_precision(change) @ (state.residual + change / 2) > 0
+            )
         if not is_significant:
             state.terms.remove(term)
             excluded_kinds.add(term.kind)
@@ -284,7 +294,7 @@ def fit_terms(readings: Array, geometry: ScanGeometry, prior: FitPrior) -> FitSt
         is_extended = _add_term(state, excluded_kinds, depends_on_image=False)
         _update_coefficients(state, fits_modulation=not is_extended)
         change = state.residual - residual
-        energy = change @ state.whitener.apply(change) / len(change)
+        energy = change @ state.whitener.apply_precision(change) / len(change)
         is_settled = not is_extended and energy < _SETTLED_ENERGY
         # Further terms would be fitted to the damage that these do.
         failed_kinds = _find_refuted_kinds(state) if is_settled else _find_diverging_kinds(state)

@@ -47,7 +47,9 @@ def _compute_gain_evidence(
     evidence = -log_gain[kept].sum()
     if geometry.repeat_count > 1:
         # The passes must agree, which is exact evidence and gets its full weight.
-        evidence -= (recorded / gain) @ whitener.apply(recorded / gain) / (2 * _LIKELIHOOD_WEIGHT)
+        evidence -= (
+            (recorded / gain) @ whitener.apply_precision(recorded / gain) / (2 * _LIKELIHOOD_WEIGHT)
+        )
     # Each band has its own amplitude, so that an error of the prior does not pass for a trend.
     for band in np.array_split(kept, min(_BAND_COUNT, 1 + len(kept) // 64)) if len(kept) else ():
         amplitudes = np.mean(values[band] ** 2) * np.geomspace(0.01, 2, 24)[:, None]

@@ -81,7 +81,7 @@ class Modulation:
         shape = (baseline.light + TINY) / (baseline.level + TINY)
         return (1 + self.lamp_probability * (shape - 1)) / self.compute_gain(baseline.level)
 
-    def remove(self, readings: Array, baseline: Baseline, fitted_level: Array) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline, fitted_level: Array) -> Array:
         """Remove from ``(..., T)`` readings the change that was fitted at ``fitted_level``."""
         if not (self.trend.any() or self.flicker.any()):
             return readings
@@ -118,7 +118,7 @@ class Modulation:
         step_threshold = get_energy_threshold(1, len(residual))
         for _ in range(_MAX_STEP_COUNT):
             step = self._propose_step(
-                scale * regression.apply(residual), scale**2 * others.diagonal
+                scale * regression.apply_precision(residual), scale**2 * others.diagonal
             )
             regression = Regression(regression, scale * step[None])
             if regression.compute_explained_energy(residual) < step_threshold:
@@ -126,7 +126,7 @@ class Modulation:
             steps = np.vstack([steps, step])
         regression = Regression(others, scale * steps)
         # Forward selection, which adds a shape while that lowers the error of the prediction.
-        weighted = regression.apply(scale * self.smooth_basis)
+        weighted = regression.apply_precision(scale * self.smooth_basis)
         information = weighted @ (scale * self.smooth_basis).T
         floor = 1e-9 * information.diagonal() + TINY
         scores = weighted @ residual
@@ -193,7 +193,7 @@ class Modulation:
         count = len(residual)
         response = self._compute_response(whitener, scale)
         previous = irfft(self._process_spectrum, self._length)[:count]
-        score = scale * others.apply(residual - scale * previous)
+        score = scale * others.apply_precision(residual - scale * previous)
         spectrum = self._estimate_spectrum(score, response, scale**2 * whitener.diagonal)
         is_quiet = spectrum == 0
         is_quiet[: _MAX_DRIFT_CYCLES * self._length // count] = False
@@ -210,7 +210,7 @@ class Modulation:
             return coefficients
 
         def project_readings(readings: Array) -> Array:
-            transform = rfft(scale * others.apply(readings), self._length)[bins]
+            transform = rfft(scale * others.apply_precision(readings), self._length)[bins]
             return (root * transform / end_factor).view(float)
 
         def apply_normal(latent: Array) -> Array:

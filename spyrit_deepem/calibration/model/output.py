@@ -36,7 +36,9 @@ def summarize_fit(state: FitState, corrected: Array) -> Summary:
     """Summarise ``(L, T)`` corrected readings, in float64, with the weights of ``state``."""
     geometry, noise = state.geometry, state.noise
     is_ordinary = state.is_ordinary
-    weights = state.whitener.apply(np.ones(geometry.reading_count)) * ~geometry.is_dc_reading
+    weights = (
+        state.whitener.apply_precision(np.ones(geometry.reading_count)) * ~geometry.is_dc_reading
+    )
     total_weight = (np.isfinite(corrected) @ weights)[:, None] + TINY
     level = geometry.has_level * (np.nan_to_num(corrected) @ weights)[:, None] / total_weight
     centered = np.nan_to_num(corrected - level)

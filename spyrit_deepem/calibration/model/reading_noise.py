@@ -126,7 +126,7 @@ class NoiseFit:
         self._values = self._free.estimate_values(residual)
         self._group_values = self._values.reshape(geometry.group_count, -1)
         # Where other readings predict a reading whatever the image, its error is pure noise.
-        weighted, self._precision = self._free.apply(residual), self._free.diagonal
+        weighted, self._precision = self._free.apply_precision(residual), self._free.diagonal
         if geometry.has_sums and geometry.repeat_count > 1:
             # The sums of its own pass suffice, and do not spread an error to the other passes.
             one_pass = get_geometry(
@@ -137,7 +137,7 @@ class NoiseFit:
                 for part in np.split(relative_variance, geometry.repeat_count)
             ]
             parts = zip(passes, np.split(residual, geometry.repeat_count), strict=True)
-            weighted = np.concatenate([whitener.apply(part) for whitener, part in parts])
+            weighted = np.concatenate([whitener.apply_precision(part) for whitener, part in parts])
             self._precision = np.concatenate([whitener.diagonal for whitener in passes])
         self._is_checked = self._precision * relative_variance.clip(0, 1 / TINY) > 1e-3
         self._error = np.where(self._is_checked, weighted / self._precision, 0)
@@ -188,7 +188,7 @@ class NoiseFit:
             has_common_noise=common_variance > 0,
         )
 
-    def estimate(
+    def estimate_noise(
         self, round_off: float, fitted_fraction: float, is_content: Mask, has_real_sums: bool
     ) -> ReadingNoise:
         """Estimate the noise.
@@ -325,7 +325,7 @@ class NoiseFit:
             # In a stack, the corrupt readings would spoil the prediction of all others.
             variance = variance * previous.variance.clip(0, 1 / TINY) / previous.scatter
         whitener = Whitener(geometry, variance, 0, noise.signal_variance)
-        error = whitener.apply(self._residual) / whitener.diagonal
+        error = whitener.apply_precision(self._residual) / whitener.diagonal
         is_tested = np.isfinite(variance) & ~is_content
         excess = np.where(np.isfinite(variance), variance - noise.scatter, 0)
         expected = np.maximum(1 / whitener.diagonal - excess, noise.scatter)

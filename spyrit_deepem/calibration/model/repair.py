@@ -74,8 +74,8 @@ class ScanRepair:
         is_searched = geometry.is_testable and not is_channel
         shift = None
         if is_searched and geometry.has_sums:
-            shift = find_phase_shift(self.sequence.apply(readings), geometry)
-            self.sequence = self.sequence if shift is None else self.sequence.chain(shift)
+            shift = find_phase_shift(self.sequence.reorder_readings(readings), geometry)
+            self.sequence = self.sequence if shift is None else self.sequence.append_sequence(shift)
         self._fit_sequence(prior)
         wrong_layout = (
             check_layout(self.state) if is_searched and geometry.has_sums and not shift else None
@@ -89,7 +89,7 @@ class ScanRepair:
                 hypothesis = self._find_polarity()
             is_searched &= hypothesis is not None
             if hypothesis is not None:
-                self.sequence = self.sequence.chain(hypothesis)
+                self.sequence = self.sequence.append_sequence(hypothesis)
                 self._suspicions.clear()
                 self._fit_sequence(prior)
             elif geometry.has_sums or not self._reject_image_content():
@@ -102,7 +102,7 @@ class ScanRepair:
             self.diagnostics += self._check_consistency()
 
     def _fit_sequence(self, prior: FitPrior) -> None:
-        geometry, readings = self._geometry, self.sequence.apply(self._readings)
+        geometry, readings = self._geometry, self.sequence.reorder_readings(self._readings)
         summary = summarize_counts(torch.from_numpy(readings)[None], geometry, torch.float64)
         if geometry.is_testable and has_ideal_sums(summary, geometry):
             # These would show in the sums, so they could only make up for another wrong term.
@@ -111,7 +111,7 @@ class ScanRepair:
         self.summary = summarize_fit(self.state, self.state.corrected[None])
         vars(self).pop("_images", None)
 
-    def _convert(self, summary: Summary) -> Measurements:
+    def _convert_summary(self, summary: Summary) -> Measurements:
         summary = replace(summary, dark=summary.dark.nan_to_num(self.state.prior.dark))
         # A cube has many channels, for which the fit's own estimate of the noise must do.
         read_std = math.sqrt(self.state.noise.scatter)
@@ -126,7 +126,7 @@ class ScanRepair:
     def _images(self) -> LinearImages:
         """The linear image of the fit, with the down-weighted values at their expectation."""
         geometry, state = self._geometry, self.state
-        measurements = self._convert(self.summary)
+        measurements = self._convert_summary(self.summary)
         expected = torch.from_numpy(state.whitener.estimate_values(state.residual))
         if geometry.has_free_flux:
             expected[geometry.dc_index] = 0
@@ -137,9 +137,11 @@ class ScanRepair:
         variance = measurements.mean_variance
         if not geometry.has_redundancy:
             # A correction that has removed image content raises the estimate of the noise.
-            recorded = torch.from_numpy(self.sequence.apply(self._readings))[None]
+            recorded = torch.from_numpy(self.sequence.reorder_readings(self._readings))[None]
             variance = variance.minimum(
-                self._convert(summarize_counts(recorded, geometry, torch.float64)).mean_variance
+                self._convert_summary(
+                    summarize_counts(recorded, geometry, torch.float64)
+                ).mean_variance
             )
         return LinearImages(Measurements(values, variance, measurements.mean), geometry.cache)
 
@@ -166,7 +168,7 @@ class ScanRepair:
             if shift is None:
                 continue
             detail = extract_detail(
-                torch.from_numpy(np.array([readings, shift.apply(readings)])), geometry
+                torch.from_numpy(np.array([readings, shift.reorder_readings(readings)])), geometry
             )
             roughness = compute_roughness(self._images.reconstruct_values(detail.nan_to_num()))
             if geometry.is_random or roughness[1] < -min_gain:

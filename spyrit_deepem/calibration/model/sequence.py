@@ -49,11 +49,11 @@ class Sequence:
         """Create an assignment that keeps the signs."""
         return cls(sources, np.ones(len(sources)), diagnostics)
 
-    def apply(self, readings: Array) -> Array:
+    def reorder_readings(self, readings: Array) -> Array:
         """Arrange ``(..., T)`` recorded readings; a pattern without one gets NaN."""
         return np.where(self.sources < 0, np.nan, self.signs * readings[..., self.sources])
 
-    def chain(self, later: "Sequence") -> "Sequence":
+    def append_sequence(self, later: "Sequence") -> "Sequence":
         """Return the assignment that applies this one, and then ``later``."""
         sources = np.where(later.sources < 0, -1, self.sources[later.sources])
         signs = later.signs * self.signs[later.sources]
@@ -182,7 +182,7 @@ def find_phase_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
             readings, shift, lambda rows: compute_sums(rows).sum(1), geometry
         )
         # Flicker and bursts change the evidence too, but with a random sign in each group.
-        gains = compute_sums(sequence.apply(readings)[None])
+        gains = compute_sums(sequence.reorder_readings(readings)[None])
         if gains.sum() > max(
             DECISIVE_LOG_EVIDENCE, np.sqrt(get_energy_threshold() * np.square(gains).sum())
         ):
@@ -207,7 +207,9 @@ def find_group_shift(readings: Array, geometry: ScanGeometry) -> Sequence | None
     ]
     if geometry.has_signed_pairs:
         alternation = swap_pairs(geometry, 2, build_diagnostic("alternating_polarity", 2))
-        as_read, swapped = compute_evidence(np.array([readings, alternation.apply(readings)]))
+        as_read, swapped = compute_evidence(
+            np.array([readings, alternation.reorder_readings(readings)])
+        )
         results.append((swapped - as_read, alternation))
     return _select_best(results)
 

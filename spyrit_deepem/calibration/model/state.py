@@ -93,14 +93,16 @@ class FitState:
         self.update_noise(previous=None)
         self.update_baseline()
 
-    def correct(self, readings: Array, baseline: Baseline, skipped: Term | None = None) -> Array:
+    def correct_readings(
+        self, readings: Array, baseline: Baseline, skipped: Term | None = None
+    ) -> Array:
         """Remove the fitted faults, except ``skipped``, from ``(..., T)`` readings."""
         terms = [term for term in self.terms if term is not skipped]
         for term in (term for term in terms if not term.is_removed_last):
-            readings = term.remove(readings, baseline)
-        readings = self.modulation.remove(readings, baseline, self.baseline.level)
+            readings = term.remove_fault(readings, baseline)
+        readings = self.modulation.remove_fault(readings, baseline, self.baseline.level)
         for term in (term for term in terms if term.is_removed_last):
-            readings = term.remove(readings, baseline)
+            readings = term.remove_fault(readings, baseline)
         return readings
 
     @property
@@ -146,7 +148,7 @@ class FitState:
     def list_doubtful_changes(self) -> dict[str, Array]:
         """Return what was removed by each kind of term that some image could also explain."""
         changes = {
-            term.kind: self.correct(self.readings, self.baseline, term) - self.corrected
+            term.kind: self.correct_readings(self.readings, self.baseline, term) - self.corrected
             for term in self.terms
             if term.rests_on_image
         }
@@ -177,7 +179,8 @@ class FitState:
         is_caused &= geometry.has_sums and not (self.has_real_sums or self.is_ordinary[is_dc].all())
         whitener = Whitener(geometry, noise.variance, noise.common_variance)
         evidence = np.sum(
-            (changes / 2 + self.residual) * Regression(whitener, columns).apply(changes), 1
+            (changes / 2 + self.residual) * Regression(whitener, columns).apply_precision(changes),
+            1,
         )
         # A gain scales the noise too, which the Jacobian takes out again.
         null_fraction = np.where(
@@ -195,7 +198,7 @@ class FitState:
         is_nonlinear = any(term.is_removed_last for term in self.terms)
         noise = NoiseFit(
             geometry, self.residual, baseline.light, relative_variance, previous
-        ).estimate(
+        ).estimate_noise(
             self._round_off,
             self.modulation.fitted_fraction,
             is_content,
@@ -228,8 +231,10 @@ class FitState:
     def update_baseline(self) -> None:
         """Correct the readings, and separate the dark level, the light and the detail."""
         geometry = self.geometry
-        self.corrected = self.correct(self.readings, self.baseline)
-        self._flat_coefficients += Regression(self.whitener, self.flat_columns).solve(self.residual)
+        self.corrected = self.correct_readings(self.readings, self.baseline)
+        self._flat_coefficients += Regression(self.whitener, self.flat_columns).solve_coefficients(
+            self.residual
+        )
         values = self.whitener.estimate_values(self.residual)
         detail = geometry.modulate_values(values)
         # A missing reading takes its expected value, because a lag mixes it into its neighbours.
@@ -250,4 +255,4 @@ class FitState:
             half_flux = abs(mean) * geometry.patterns.pixel_count / 2
             light = np.full_like(light, max(half_flux, np.abs(values).mean()))
         self.baseline = Baseline(dark, light, detail)
-        self.corrected = self.correct(self.readings, self.baseline)
+        self.corrected = self.correct_readings(self.readings, self.baseline)

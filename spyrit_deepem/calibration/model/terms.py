@@ -77,7 +77,7 @@ class Term(ABC):
         """Build the ``(n, T)`` derivatives of the readings with respect to the coefficients."""
 
     @abstractmethod
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         """Return the ``(..., T)`` readings without the fault."""
 
     def get_size(self, baseline: Baseline) -> float:
@@ -123,7 +123,7 @@ class Lag(Term):
         return (previous - baseline.light)[None] * (np.arange(len(light)) > 0)
 
     @override
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         fraction = self.get_size(baseline)
         first = readings[..., :1]
         if self.is_recursive:
@@ -165,7 +165,7 @@ class Curvature(Term):
         return -energy[None] / self._unit * (2 * energy.std() > energy.mean())
 
     @override
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         level = baseline.dark + baseline.level
         deviation = readings - level
         return level + deviation / (1 - self.coefficients * deviation / self._unit).clip(0.2)
@@ -203,7 +203,7 @@ class PhaseGain(Term):
         return self._indicators * baseline.light
 
     @override
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         inverse_gain = np.exp(-self.coefficients @ self._indicators)
         return baseline.dark + (readings - baseline.dark) * inverse_gain
 
@@ -228,7 +228,7 @@ class DifferenceOffset(Term):
         return baseline.level * np.ones((1, self._geometry.reading_count))
 
     @override
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         return readings - self.coefficients[0] * baseline.level
 
     @override
@@ -254,7 +254,7 @@ class PatternSums(Term):
         return self._columns * baseline.level
 
     @override
-    def remove(self, readings: Array, baseline: Baseline) -> Array:
+    def remove_fault(self, readings: Array, baseline: Baseline) -> Array:
         return readings - self.coefficients @ self._columns * baseline.level
 
 

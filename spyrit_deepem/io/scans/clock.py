@@ -40,7 +40,7 @@ class Clock(NamedTuple):
     is_pulsed: bool
 
 
-def decimate(samples: Array, factor: int) -> Array:
+def decimate_samples(samples: Array, factor: int) -> Array:
     """Average each ``factor`` consecutive rows as float32; without a copy for a factor of 1."""
     blocks = samples[: len(samples) // factor * factor].reshape(-1, factor, *samples.shape[1:])
     return samples if factor == 1 else blocks.mean(1, np.float32)
@@ -80,7 +80,7 @@ def list_periods(samples: Array) -> list[float]:
         for period in chain.from_iterable(map(_find_strongest_period, features)):
             if not np.isclose(scale * period, periods, _MAX_RATE_ERROR / 2).any():
                 periods.append(scale * period)
-        samples = decimate(samples, _SCALE_FACTOR)
+        samples = decimate_samples(samples, _SCALE_FACTOR)
         scale *= _SCALE_FACTOR
     return periods
 

@@ -14,7 +14,13 @@ from scipy import ndimage
 
 from spyrit_deepem.calibration.evidence import DECISIVE_LOG_EVIDENCE, compute_log_evidence
 from spyrit_deepem.io.arrays import Array, pad_with_nan
-from spyrit_deepem.io.scans.clock import CHUNK_LENGTH, Clock, decimate, fit_clocks, list_periods
+from spyrit_deepem.io.scans.clock import (
+    CHUNK_LENGTH,
+    Clock,
+    decimate_samples,
+    fit_clocks,
+    list_periods,
+)
 from spyrit_deepem.io.scans.constant_pattern import MIN_MEASUREMENT_COUNT, has_constant_pattern
 from spyrit_deepem.io.scans.options import PatternSequence
 
@@ -183,7 +189,7 @@ def _decimate_trace(samples: Array, period: float) -> tuple[Array, float]:
     factor = max(1, int(period // _MIN_WINDOW_LENGTH))
     # A divisor keeps a whole period whole.
     factor = next((f for f in range(factor, factor // 2, -1) if period % f == 0), factor)
-    return decimate(samples, factor), period / factor
+    return decimate_samples(samples, factor), period / factor
 
 
 def _fit_windows(samples: Array, clock: Clock, sequence: PatternSequence) -> _WindowFit:

@@ -117,8 +117,8 @@ class _ReducedBlock:
         triangle = products.triu() - products.diagonal().diag() / 2
         weights = torch.linalg.solve_triangular(triangle, vectors, upper=True, left=False)
         self._vectors, self._weights = CachedTensor(vectors), CachedTensor(weights)
-        rows = self._rotate(cross_covariance.flatten(1).T)[:, : self._rank].T
-        gram = rows @ self._rotate(matrix.T)[:, : self._rank]
+        rows = self._rotate_rows(cross_covariance.flatten(1).T)[:, : self._rank].T
+        gram = rows @ self._rotate_rows(matrix.T)[:, : self._rank]
         self._block = _Block(gram, rows, _MIN_FUSED_BATCH_SIZE)
         padding = (0, row_count - self._rank)
         # As in decompose_gram, a zero eigenvalue is raised so that G is invertible in float32.
@@ -126,12 +126,12 @@ class _ReducedBlock:
         self.eigenvalues = pad(self._block.eigenvalues, padding, value=null_eigenvalue)
         self.is_supported = pad(self._block.is_supported, padding)
 
-    def _rotate(self, rows: Tensor) -> Tensor:
+    def _rotate_rows(self, rows: Tensor) -> Tensor:
         return rows - rows @ self._weights.cast_like(rows) @ self._vectors.cast_like(rows).T
 
     def projection(self, values: Tensor) -> Tensor:
         """Compute ``Uᵀ z``."""
-        leading, trailing = self._rotate(values).tensor_split([self._rank], 1)
+        leading, trailing = self._rotate_rows(values).tensor_split([self._rank], 1)
         return torch.cat([self._block.projection(leading), trailing], 1)
 
     def expansion(self, coordinates: Tensor) -> Tensor:

@@ -70,7 +70,9 @@ def test_whitener_equals_the_dense_inverse(name, has_missing_readings):
     readings = model.sample_readings(3)
     gain = model.prior @ model.modulation.T @ model.inverse
     posterior = model.prior - gain @ model.modulation @ model.prior
-    assert model.whitener.apply(readings) == pytest.approx(readings @ model.inverse, abs=1e-10)
+    assert model.whitener.apply_precision(readings) == pytest.approx(
+        readings @ model.inverse, abs=1e-10
+    )
     assert model.whitener.diagonal == pytest.approx(model.inverse.diagonal(), abs=1e-10)
     assert model.whitener.estimate_values(readings) == pytest.approx(readings @ gain.T, abs=1e-9)
     assert model.whitener.value_variance == pytest.approx(posterior.diagonal(), abs=1e-9)
@@ -83,7 +85,7 @@ def test_flat_prior_leaves_only_the_redundant_readings(name):
     expected = null_basis @ np.linalg.solve(
         null_basis.T * model.variance @ null_basis, null_basis.T
     )
-    actual = Whitener(model.geometry, model.variance).apply(np.eye(len(expected)))
+    actual = Whitener(model.geometry, model.variance).apply_precision(np.eye(len(expected)))
     assert actual == pytest.approx(expected, abs=1e-8)
 
 
@@ -95,14 +97,14 @@ def test_regression_equals_dense_generalised_least_squares(name):
     weighted = columns @ model.inverse
     expected = np.linalg.solve(weighted @ columns.T, weighted @ readings)
     regression = Regression(model.whitener, columns)
-    assert regression.solve(readings) == pytest.approx(expected)
+    assert regression.solve_coefficients(readings) == pytest.approx(expected)
     assert regression.compute_explained_energy(readings) == pytest.approx(
         expected @ weighted @ readings
     )
     remainder = model.inverse @ (readings - expected @ columns)
-    assert regression.apply(readings) == pytest.approx(remainder, abs=1e-10)
+    assert regression.apply_precision(readings) == pytest.approx(remainder, abs=1e-10)
     nested = Regression(Regression(model.whitener, columns[:2]), columns[2:])
-    assert nested.solve(readings) == pytest.approx(expected[2:])
+    assert nested.solve_coefficients(readings) == pytest.approx(expected[2:])
 
 
 def test_regression_drops_dependent_columns():
@@ -111,5 +113,7 @@ def test_regression_drops_dependent_columns():
     independent = Regression(model.whitener, np.array([first, second]))
     dependent = Regression(model.whitener, np.array([first, second, first - second, 0 * first]))
     assert dependent.rank == 2
-    assert dependent.apply(readings) == pytest.approx(independent.apply(readings))
+    assert dependent.apply_precision(readings) == pytest.approx(
+        independent.apply_precision(readings)
+    )
     assert Regression(independent, 5 * first[None]).rank == 0
